@@ -1,0 +1,28 @@
+"""Strict JAX settings for the tests and the doctests alike."""
+
+import os
+
+# The suite's time goes to compiling. This skips LLVM's passes only: the optimized HLO stays the same.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(params=[False, True], ids=["x32", "x64"])
+def x64(request):
+    """Runs a test with 64-bit types off, then on."""
+    jax.config.update("jax_enable_x64", request.param)
+    yield request.param
+    jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture
+def compilations(caplog):
+    """A function that tells how many programs the test has compiled so far."""
+    with jax.log_compiles():
+        yield lambda: sum("Finished XLA compilation" in record.getMessage() for record in caplog.records)

@@ -1,0 +1,36 @@
+"""The base of states and results: immutable pytrees that print shapes, never contents."""
+
+import math
+from typing import Any
+
+import flax.struct
+import jax
+
+from jaxreplay.validation import PyTree
+
+
+class Node(flax.struct.PyTreeNode, repr=False):
+    """A `flax.struct` dataclass that prints its bytes and each leaf's shape and dtype."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__(repr=False)
+
+    def __repr__(self) -> str:
+        return describe(self, shown=self)
+
+
+def static(**options: Any) -> Any:
+    """A field of a `Node` that is part of its structure rather than a leaf."""
+    return flax.struct.field(pytree_node=False, **options)
+
+
+def describe(node: Node, *facts: str, shown: PyTree) -> str:
+    """The node's name, some facts and its bytes, then a line for each leaf of `shown`."""
+    # JAX also fills pytrees with placeholders, such as in_axes, and prints those in its errors.
+    arrays = [leaf for leaf in jax.tree.leaves(node) if hasattr(leaf, "dtype")]
+    size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in arrays)
+    lines = [f"{type(node).__name__}({', '.join([*facts, f'bytes={size:,}'])})"]
+    for path, leaf in jax.tree_util.tree_flatten_with_path(shown)[0]:
+        what = f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "dtype") else repr(leaf)
+        lines.append(f"  {jax.tree_util.keystr(path).removeprefix('.') or 'data'}: {what}")
+    return "\n".join(lines)

@@ -1,0 +1,98 @@
+"""The base of every buffer, sampler and transform, and the checks of their settings."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Iterable
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Scalar = float | jax.Array
+"""A setting that fixes no shape, and so may be traced."""
+
+
+class Settings:
+    """Makes a frozen dataclass a pytree whose leaves are the fields named in `leaves`.
+
+    The other fields are static. Passing the object to an inner `jit` then lets the leaves be
+    tracers, and compiles once for all their values.
+    """
+
+    _leaves: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls, leaves: tuple[str, ...] = ()) -> None:
+        cls._leaves = (*cls._leaves, *leaves)
+        jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
+
+    def _static(self) -> tuple[tuple[str, Any], ...]:
+        names = (field.name for field in dataclasses.fields(self))  # type: ignore[arg-type]
+        return tuple((name, getattr(self, name)) for name in names if name not in self._leaves)
+
+    def _flatten(self) -> tuple[list[tuple[Any, Any]], tuple[tuple[str, Any], ...]]:
+        leaves = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in self._leaves]
+        return leaves, self._static()
+
+    @classmethod
+    def _unflatten(cls, static: tuple[tuple[str, Any], ...], leaves: Iterable[Any]) -> Self:
+        # JAX rebuilds pytrees around placeholders and batched leaves, which __post_init__ would refuse.
+        self = object.__new__(cls)
+        vars(self).update(static, **dict(zip(cls._leaves, leaves, strict=True)))
+        return self
+
+
+def is_concrete(*values: Any) -> bool:
+    """Whether every leaf has a value that Python can read now."""
+    abstract = (jax.core.Tracer, jax.ShapeDtypeStruct)
+    return not any(isinstance(leaf, abstract) for leaf in jax.tree.leaves(values))
+
+
+def check_size(name: str, value: Any, minimum: int = 1) -> None:
+    """Requires a Python or NumPy integer of at least `minimum`: a setting that fixes a shape."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name}: expected an int, got {value!r}. It fixes a shape, so pass a Python int.")
+    if int(value) < minimum:
+        raise ValueError(f"{name}: expected at least {minimum}, got {value}.")
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> None:
+    """Requires an integer of at least `minimum`, which may be traced."""
+    _check_scalar(name, value, "an integer", jnp.integer)
+    if is_concrete(value) and not minimum <= int(value) < 2**31:
+        raise ValueError(f"{name}: expected at least {minimum} and less than 2**31, got {value}.")
+
+
+def check_number(
+    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, ends: str = "[]"
+) -> None:
+    """Requires a real scalar, which may be traced, between `low` and `high`.
+
+    `ends` says which bounds belong to the interval: "[]", "[)", "(]" or "()". NaN never passes.
+    """
+    _check_scalar(name, value, "a number", jnp.integer, jnp.floating)
+    if not is_concrete(value):
+        return
+    number = float(value)
+    above = number >= low if ends[0] == "[" else number > low
+    below = number <= high if ends[1] == "]" else number < high
+    if not (above and below):
+        raise ValueError(f"{name}: expected a number in {ends[0]}{low}, {high}{ends[1]}, got {value}.")
+
+
+def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+    """Requires one of a few strings or bools."""
+    if not isinstance(value, str | bool | np.bool_) or value not in choices:
+        raise ValueError(f"{name}: expected one of {', '.join(map(repr, choices))}, got {value!r}.")
+
+
+def _check_scalar(name: str, value: Any, expected: str, *kinds: Any) -> None:
+    numeric = isinstance(value, int | float | np.generic | np.ndarray | jax.Array)
+    dtype = getattr(value, "dtype", type(value))
+    if not (numeric and any(jnp.issubdtype(dtype, kind) for kind in kinds)):
+        raise TypeError(f"{name}: expected {expected}, got {value!r}.")
+    if np.shape(value):
+        raise ValueError(
+            f"{name}: expected a scalar, got shape {np.shape(value)}. Sweep several values with jax.vmap."
+        )

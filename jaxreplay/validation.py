@@ -1,0 +1,138 @@
+"""The one validator of user data: structure, shapes and dtypes, checked while tracing."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.settings import is_concrete
+
+PyTree = Any
+Shape = tuple[int, ...]
+
+_KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)  # each may be cast to a later one
+_LEAF_TYPES = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
+
+
+def spec_of(name: str, example: PyTree) -> PyTree:
+    """The shape of each leaf of an example, and the dtype that JAX holds it in."""
+
+    def spec(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:
+        if not isinstance(leaf, jax.ShapeDtypeStruct):
+            leaf = _as_leaf(name + jax.tree_util.keystr(path), leaf)
+        return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, True))
+
+    return jax.tree_util.tree_map_with_path(spec, example)
+
+
+def validate(name: str, value: PyTree, like: PyTree, leading: Shape = ()) -> PyTree:
+    """Returns `value` in the dtypes of `like`, or raises an error that names the leaf at fault.
+
+    Args:
+        name: What the caller calls `value`.
+        value: A pytree of arrays or Python scalars. NumPy leaves stay on the host.
+        like: A pytree whose leaves have a `shape` and a `dtype`.
+        leading: The axes that each leaf of `value` has in front of those of `like`.
+    """
+    leaves = [
+        _cast(path, leaf, (*leading, *spec.shape), spec.dtype)
+        for path, leaf, spec in _pair(name, value, like)
+    ]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def leading_shape(name: str, value: PyTree, like: PyTree) -> Shape:
+    """The axes that the first leaf of `value` has in front of those of `like`, for `validate`."""
+    for path, leaf, spec in _pair(name, value, like):
+        shape = _as_leaf(path, leaf).shape
+        return tuple(shape[: max(len(shape) - len(spec.shape), 0)])
+    return ()
+
+
+def as_array(name: str, value: Any) -> Any:
+    """One JAX or NumPy array from an array, a scalar or a nested list."""
+    if isinstance(value, list | tuple):
+        value = np.asarray(value) if is_concrete(value) else jnp.asarray(value)
+    return _as_leaf(name, value)
+
+
+def validate_array(name: str, value: Any, shape: Shape, dtype: Any) -> Any:
+    """`validate` for an argument that is one array, and so may be written as a list."""
+    return _cast(name, as_array(name, value), shape, jnp.dtype(dtype))
+
+
+def validate_flags(name: str, value: Any, shape: Shape) -> Any:
+    """Returns a flag or mask as bool. It may come as int or float, but only 0 or 1."""
+    value = as_array(name, value)
+    _check_shape(name, value, shape)
+    if value.dtype == bool:
+        return value
+    if _kind(value.dtype) not in (1, 2):
+        raise TypeError(f"{name}: expected bool, int or float flags, got dtype {value.dtype}.")
+    if is_concrete(value):
+        value = np.asarray(value)
+        if (others := value[(value != 0) & (value != 1)]).size:
+            raise ValueError(
+                f"{name}: expected only 0 or 1, got {others[0]}. Pass a comparison, as in x > 0."
+            )
+    return value != 0
+
+
+def _pair(name: str, value: PyTree, like: PyTree) -> list[tuple[str, Any, Any]]:
+    given, structure = jax.tree_util.tree_flatten_with_path(value)
+    wanted, expected = jax.tree_util.tree_flatten_with_path(like)
+    paths = [name + jax.tree_util.keystr(path) for path, _ in given]
+    if structure != expected:  # type: ignore[operator]
+        known = [name + jax.tree_util.keystr(path) for path, _ in wanted]
+        faults = [f"{path} is missing" for path in known if path not in paths]
+        faults += [f"{path} is unexpected" for path in paths if path not in known]
+        raise ValueError(
+            f"{name}: {', '.join(faults[:6]) or 'the containers differ'}. Expected the structure {expected}, "
+            f"got {structure}. Pass the structure of the example given to init, with arrays as leaves."
+        )
+    return [(path, leaf, spec) for path, (_, leaf), (_, spec) in zip(paths, given, wanted, strict=True)]
+
+
+def _as_leaf(path: str, leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array):
+        return leaf
+    if isinstance(leaf, _LEAF_TYPES) and _kind((array := np.asarray(leaf)).dtype) is not None:
+        return array
+    got = f"dtype {leaf.dtype}" if isinstance(leaf, np.ndarray) else type(leaf).__name__
+    raise TypeError(
+        f"{path}: expected a numeric array or scalar, got {got}. Convert it to one or leave it out."
+    )
+
+
+def _kind(dtype: Any) -> int | None:
+    return next((rank for rank, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), None)
+
+
+def _check_shape(path: str, leaf: Any, shape: Shape) -> None:
+    if leaf.shape != shape:
+        raise ValueError(
+            f"{path}: expected shape {shape}, got shape {leaf.shape}. Nothing is broadcast: reshape it, "
+            "or use jnp.broadcast_to if one value is meant for all."
+        )
+
+
+def _cast(path: str, value: Any, shape: Shape, dtype: Any) -> Any:
+    leaf = _as_leaf(path, value)
+    _check_shape(path, leaf, shape)
+    weak = getattr(leaf, "weak_type", type(value) is int)
+    if leaf.dtype == dtype:
+        return leaf.astype(dtype) if weak else leaf
+    source, target = _kind(leaf.dtype), _kind(dtype)
+    refused = source is None or target is None or source > target
+    if source == target == 1 and dtype.itemsize < min(leaf.dtype.itemsize, 4):
+        # A Python int has no width of its own, and reaches a traced function as a weak scalar.
+        limits = jnp.iinfo(dtype)
+        refused = not weak or shape != () or (is_concrete(leaf) and not limits.min <= int(leaf) <= limits.max)
+    if refused:
+        raise TypeError(
+            f"{path}: expected dtype {dtype}, got dtype {leaf.dtype}, and the cast could lose values. "
+            f"Cast it yourself with .astype('{dtype}'), or give init an example whose leaf is {leaf.dtype}."
+        )
+    with np.errstate(over="ignore"):
+        return leaf.astype(dtype)
