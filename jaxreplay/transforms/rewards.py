@@ -1,0 +1,216 @@
+"""Transforms that follow each environment's rewards through its episodes."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.node import Node
+from jaxreplay.settings import Scalar, Settings, check_number, check_size
+from jaxreplay.transforms.common import allow_large_count, compiled
+from jaxreplay.transforms.moments import Moments, Sum, select
+from jaxreplay.transforms.normalizers import scale_down, standard_scaling
+from jaxreplay.transforms.statistics import float_spec
+from jaxreplay.validation import Shape, as_array, leading_shape, validate, validate_array, validate_flags
+
+
+class RewardNormalizerState(Node):
+    """The state of a `RewardNormalizer`."""
+
+    returns: jax.Array  # [*E, *R], each open episode's rewards, the older ones discounted
+    moments: Moments  # [*R], of those returns
+
+
+class EpisodeStats(Node):
+    """What `EpisodeTracker.read` gives. All is 0 for an environment that has finished no episode.
+
+    Attributes:
+        total: `[*E, *R]`, the undiscounted reward sum of each environment's last finished episode.
+        length: `[*E]`, that episode's steps.
+        count: `[*E]`, how many episodes each environment has finished.
+    """
+
+    total: jax.Array
+    length: jax.Array
+    count: jax.Array
+
+
+class EpisodeTrackerState(Node):
+    """The state of an `EpisodeTracker`."""
+
+    total: Sum  # [*E, *R], of each open episode
+    length: jax.Array  # [*E], likewise
+    finished: EpisodeStats
+
+
+class RewardStream(Settings):
+    """Takes one step at a time, from one environment (`E` is no axis) or from `num_envs`."""
+
+    num_envs: int | None
+
+    def __post_init__(self) -> None:
+        if self.num_envs is not None:
+            check_size("num_envs", self.num_envs)
+
+    @property
+    def _envs(self) -> Shape:
+        return () if self.num_envs is None else (int(self.num_envs),)
+
+    def _reward_spec(self, example: Any) -> Any:
+        abstract = isinstance(example, jax.ShapeDtypeStruct)
+        return float_spec("example_reward", example if abstract else as_array("example_reward", example))
+
+    def _validate_step(
+        self, like: jax.Array, envs: Shape, rewards: Any, done: Any, mask: Any
+    ) -> tuple[Any, ...]:
+        """Checks a step for a state whose rewards are `like`, of environments `envs`."""
+        if envs != self._envs:
+            made = envs[0] if envs else None
+            raise ValueError(
+                f"num_envs: the state was made with {made}, got {self.num_envs}. Call init again."
+            )
+        rewards = validate_array("rewards", rewards, like.shape, like.dtype)
+        return (
+            rewards,
+            validate_flags("done", done, envs),
+            None if mask is None else validate_flags("mask", mask, envs),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
+    """Divides rewards by the running standard deviation of the discounted return.
+
+    Each step sets an environment's `R` to `gamma * R + reward`, takes all of them into a
+    `RunningStandardization` as one batch, and zeroes those that are done. No mean is subtracted,
+    as that would change which policy is best.
+
+    Attributes:
+        gamma: The discount, in `[0, 1]`.
+        num_envs: The length of the leading axis `E` of a step; None for no such axis.
+        clip: The largest magnitude returned; `math.inf` for no clipping.
+        prior_count: As in `RunningStandardization`.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> normalizer = jxr.RewardNormalizer(0.99, num_envs=2, prior_count=0)
+        >>> state = normalizer.update(normalizer.init(0.0), [1.0, 5.0], done=[False, False])
+        >>> normalizer.normalize(state, [1.0, 5.0]).tolist()
+        [0.5, 2.5]
+    """
+
+    gamma: Scalar
+    _: dataclasses.KW_ONLY
+    num_envs: int | None = None
+    clip: Scalar = 10.0
+    prior_count: Scalar = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("gamma", self.gamma, 0, 1)
+        check_number("clip", self.clip, 0, ends="(]")
+        check_number("prior_count", self.prior_count, 0, ends="[)")
+        allow_large_count(self, "prior_count")
+
+    def init(self, example_reward: Any) -> RewardNormalizerState:
+        """A state that has seen nothing. `example_reward` `[*R]` is that of ONE environment."""
+        like = self._reward_spec(example_reward)
+        returns = jnp.zeros((*self._envs, *like.shape), like.dtype)
+        return RewardNormalizerState(returns, Moments.prior(like, self.prior_count))
+
+    def update(
+        self, state: RewardNormalizerState, rewards: Any, *, done: Any, mask: Any = None
+    ) -> RewardNormalizerState:
+        """Takes in one step.
+
+        Args:
+            state: What `init` or an earlier update returned.
+            rewards: `[*E, *R]`, as the environment gave them.
+            done: `[*E]`, whether the step ended its episode, by termination or truncation.
+            mask: `[*E]`, false for an environment that did not step.
+        """
+        envs = leading_shape("state", state.returns, state.moments.mean.high)
+        return self._update(state, *self._validate_step(state.returns, envs, rewards, done, mask))
+
+    def normalize(self, state: RewardNormalizerState, rewards: Any) -> jax.Array:
+        """`clip(rewards / max(std, 1e-8))`, for rewards `[*B, *R]` with any leading axes."""
+        rewards, like = as_array("rewards", rewards), state.moments.mean.high
+        return self._normalize(
+            state, validate("rewards", rewards, like, leading_shape("rewards", rewards, like))
+        )
+
+    @compiled
+    def _update(
+        self, state: RewardNormalizerState, rewards: jax.Array, done: jax.Array, mask: Any
+    ) -> RewardNormalizerState:
+        returns = jnp.asarray(self.gamma, rewards.dtype) * state.returns + rewards
+        moments = state.moments.merge(Moments.of(returns, self._envs, mask))
+        returns = _restart(done, returns)
+        return RewardNormalizerState(
+            returns if mask is None else select(mask, returns, state.returns), moments
+        )
+
+    @compiled
+    def _normalize(self, state: RewardNormalizerState, rewards: jax.Array) -> jax.Array:
+        mean, std, clip = standard_scaling(state.moments, self.clip)
+        return scale_down(rewards, (jnp.zeros_like(mean), std, clip))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EpisodeTracker(RewardStream):
+    """Keeps the total reward and the length of each environment's last finished episode.
+
+    Lengths and counts have JAX's default integer dtype, and stop at its largest value.
+
+    Attributes:
+        num_envs: The length of the leading axis `E` of a step; None for no such axis.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> tracker = jxr.EpisodeTracker(num_envs=2)
+        >>> state = tracker.update(tracker.init(0.0), [1.0, 2.0], done=[False, False])
+        >>> stats = tracker.read(tracker.update(state, [3.0, 4.0], done=[True, False]))
+        >>> stats.total.tolist(), stats.length.tolist(), stats.count.tolist()
+        ([4.0, 0.0], [2, 0], [1, 0])
+    """
+
+    num_envs: int | None = None
+
+    def init(self, example_reward: Any) -> EpisodeTrackerState:
+        """A state before any step. `example_reward` `[*R]` is that of ONE environment."""
+        like = self._reward_spec(example_reward)
+        open_total, total = (jnp.zeros((*self._envs, *like.shape), like.dtype) for _ in range(2))
+        open_length, length, count = (jnp.zeros(self._envs, int) for _ in range(3))
+        return EpisodeTrackerState(Sum.of(open_total), open_length, EpisodeStats(total, length, count))
+
+    def update(
+        self, state: EpisodeTrackerState, rewards: Any, *, done: Any, mask: Any = None
+    ) -> EpisodeTrackerState:
+        """Takes in one step, with the arguments of `RewardNormalizer.update`."""
+        return _track(state, *self._validate_step(state.total.high, state.length.shape, rewards, done, mask))
+
+    def read(self, state: EpisodeTrackerState) -> EpisodeStats:
+        """Each environment's last finished episode, and how many it has finished."""
+        # Copies, so that they outlive a donation of the state.
+        stats: EpisodeStats = jax.tree.map(jnp.array, state.finished)
+        return stats
+
+
+@compiled
+def _track(state: EpisodeTrackerState, rewards: jax.Array, done: jax.Array, mask: Any) -> EpisodeTrackerState:
+    total, length = state.total.add(rewards), _increment(state.length)
+    finished = select(
+        done, EpisodeStats(total.value, length, _increment(state.finished.count)), state.finished
+    )
+    stepped = EpisodeTrackerState(_restart(done, total), _restart(done, length), finished)
+    return stepped if mask is None else select(mask, stepped, state)
+
+
+def _restart(done: jax.Array, running: Any) -> Any:
+    return select(done, jax.tree.map(jnp.zeros_like, running), running)
+
+
+def _increment(count: jax.Array) -> jax.Array:
+    return jnp.minimum(count, np.iinfo(count.dtype).max - 1) + 1

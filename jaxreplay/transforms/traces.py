@@ -1,0 +1,72 @@
+"""Eligibility traces for tabular methods."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.settings import Scalar, Settings, check_choice, check_number
+from jaxreplay.transforms.common import compiled, default_float
+from jaxreplay.transforms.tables import Cells, Index, as_shape, check_table
+from jaxreplay.validation import Shape, as_array, validate_flags
+
+
+@dataclasses.dataclass(frozen=True)
+class EligibilityTrace(Settings):
+    """How much credit each cell of a table gets for the present TD error. The state is the table.
+
+    Attributes:
+        shape: The table's shape, such as `(states, actions)`.
+        kind: A visit sets its cell to 1 (`"replacing"`) or adds 1 to it (`"accumulating"`).
+            Other cells stay as they are, also those of the same state.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> trace = jxr.EligibilityTrace((2, 2), "accumulating")
+        >>> table = trace.decay(trace.update(trace.init(), (0, 1)), 0.5)
+        >>> trace.update(table, (0, 1)).tolist()
+        [[0.0, 1.5], [0.0, 0.0]]
+    """
+
+    shape: Shape
+    kind: Literal["replacing", "accumulating"] = "replacing"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", as_shape(self.shape))
+        check_choice("kind", self.kind, ("replacing", "accumulating"))
+
+    def init(self) -> jax.Array:
+        """A table of zeros `[*shape]`."""
+        return jnp.zeros(self.shape, default_float())
+
+    def update(self, table: jax.Array, index: Index) -> jax.Array:
+        """Visits each cell that `index` names, as often as it names it.
+
+        Args:
+            table: `[*shape]`.
+            index: A tuple with one int or int array `[*V]` for each axis. One outside the table
+                raises when concrete, and under a trace is left out.
+        """
+        return self._update(self._validate(table), Cells.validate(index, self.shape))
+
+    def decay(self, table: jax.Array, factor: Scalar) -> jax.Array:
+        """Multiplies the table by a scalar in `[0, 1]`, usually `gamma * lam`."""
+        check_number("factor", factor, 0, 1)
+        table = self._validate(table)
+        return table * jnp.asarray(factor, table.dtype)
+
+    def reset(self, table: jax.Array, done: Any = True) -> jax.Array:
+        """Zeroes the table if the scalar `done` is true."""
+        return jnp.where(validate_flags("done", done, ()), 0, self._validate(table))
+
+    def _validate(self, table: Any) -> jax.Array:
+        table = as_array("table", table)
+        check_table("table", table, self.shape)
+        if not jnp.issubdtype(table.dtype, jnp.floating):
+            raise TypeError(f"table: expected floats, got dtype {table.dtype}. Start from what init made.")
+        return jnp.asarray(table)
+
+    @compiled
+    def _update(self, table: jax.Array, cells: Cells) -> jax.Array:
+        return cells.set(table, 1) if self.kind == "replacing" else cells.count(table)

@@ -1,0 +1,160 @@
+"""A parameter driven by the variance of each cell's targets."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.loops import repeat
+from jaxreplay.node import Node
+from jaxreplay.settings import Scalar, check_choice, check_number, check_size
+from jaxreplay.transforms.common import compiled, default_float, in_dtype
+from jaxreplay.transforms.moments import Moments, Sum
+from jaxreplay.transforms.parameters import TableParameter
+from jaxreplay.transforms.tables import Cells, Index, check_table
+from jaxreplay.validation import Shape, as_array, validate_array
+
+
+class VarianceParameterState(Node):
+    """The state of a `VarianceParameter`."""
+
+    visits: Sum  # [*shape]
+    targets: Any  # the mean and squared deviations of all, two Sums [*shape], or the latest [*shape, window]
+    weight: jax.Array  # [*shape], the share of the targets' variance that is in the learned estimate
+    latest: jax.Array  # [*shape], the last value, before clipping
+
+
+@dataclasses.dataclass(frozen=True)
+class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
+    """A learning rate that follows how uncertain each cell's estimate is.
+
+    A cell's first two visits give `p = value`. Later ones give `p = F(s2 * w)`, where `s2` is the
+    variance of its *earlier* targets. Then `w`, at first 0, becomes `(1 - f p)^2 w + (f p)^2`, with
+    `f` the visit's `factor`.
+
+    | `F(x)`          | increasing           | decreasing        |
+    | --------------- | -------------------- | ----------------- |
+    | not exponential | `x / (x + tol)`      | `tol / (x + tol)` |
+    | exponential     | `1 - 2 ** (-x / tol)`| `2 ** (-x / tol)` |
+
+    Attributes:
+        value: The value until a cell has two earlier targets.
+        increasing: Whether the value rises with the variance, or falls.
+        window: If given, `s2` is the population variance of at most so many latest targets.
+            Otherwise it is the sample variance of all.
+        exponential: Chooses the row of the table above.
+        min_value: The least that is returned, if given. `w` uses the unclipped value.
+        tol: Where `F` is 0.5.
+        shape: The table's shape; `()` for one value.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> rate = jxr.VarianceParameter(1.0, increasing=True, tol=2.0)
+        >>> state = rate.init()
+        >>> for target in (1.0, 3.0, 7.0):
+        ...     state, value = rate.step(state, target=target)
+        ...     print(value)
+        1.0
+        1.0
+        0.5
+    """
+
+    value: Scalar
+    _: dataclasses.KW_ONLY
+    increasing: bool
+    window: int | None = None
+    exponential: bool = False
+    min_value: Scalar | None = None
+    tol: Scalar = 1.0
+    shape: Shape = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_number("value", self.value, ends="()")
+        check_choice("increasing", self.increasing, (True, False))
+        check_choice("exponential", self.exponential, (True, False))
+        check_number("tol", self.tol, 0, ends="()")
+        if self.window is not None:
+            check_size("window", self.window)
+        if self.min_value is not None:
+            check_number("min_value", self.min_value)
+
+    def init(self) -> VarianceParameterState:
+        """A state in which no cell has been visited."""
+
+        def zeros(*trailing: int) -> jax.Array:
+            return jnp.zeros((*self.shape, *trailing), default_float())
+
+        targets = (Sum.of(zeros()), Sum.of(zeros())) if self.window is None else zeros(self.window)
+        return VarianceParameterState(Sum.of(zeros()), targets, zeros(), zeros())
+
+    def update(
+        self, state: VarianceParameterState, index: Index = (), *, target: Any, factor: Any = 1.0
+    ) -> VarianceParameterState:
+        """Records a target for each cell that `index` names, one visit after another in row-major order.
+
+        Args:
+            state: What `init` or an earlier update returned.
+            index: A tuple with one int or int array `[*V]` for each axis of `shape`. One outside
+                the table raises when concrete, and under a trace is left out.
+            target: `[*V]`, what each visit's estimate is moved towards.
+            factor: A scalar or `[*V]`, whatever else multiplies the value in that move.
+        """
+        check_table("state", state.weight, self.shape)
+        window = None if isinstance(state.targets, tuple) else state.targets.shape[-1]
+        if window != self.window:
+            raise ValueError(f"window: the state was made with {window}, got {self.window}. Call init again.")
+        cells, dtype = Cells.validate(index, self.shape), state.weight.dtype
+        target = validate_array("target", target, cells.shape, dtype)
+        factor = as_array("factor", factor)
+        factor = validate_array("factor", factor, cells.shape if factor.shape else (), dtype)
+        return self._update(state, cells, target, factor)
+
+    def step(
+        self, state: VarianceParameterState, index: Index = (), *, target: Any, factor: Any = 1.0
+    ) -> tuple[VarianceParameterState, jax.Array]:
+        """`update`, then `read`: the new state and the values `[*V]`."""
+        state = self.update(state, index, target=target, factor=factor)
+        return state, self.read(state, index)
+
+    @compiled
+    def _update(
+        self, state: VarianceParameterState, cells: Cells, target: jax.Array, factor: jax.Array
+    ) -> VarianceParameterState:
+        cast = in_dtype(self, target.dtype)
+        visits = jax.tree.map(
+            lambda leaf: jnp.broadcast_to(leaf, cells.shape).ravel(), (cells, target, factor)
+        )
+
+        def visit(i: Any, state: VarianceParameterState) -> Any:
+            cell, target, factor = jax.tree.map(lambda leaf: leaf[i], visits)
+            return cell.set(state, cast._visit(cell.get(state), target, factor))
+
+        # A visit depends on the earlier ones to its cell, so duplicates cannot be done side by side.
+        return repeat(target.size, visit, state, (cast, visits)) if target.size else state
+
+    def _visit(self, cell: VarianceParameterState, target: jax.Array, factor: jax.Array) -> Any:
+        """The state of one cell after one more target."""
+        earlier = cell.visits.value
+        if self.window is None:
+            moments = Moments(cell.visits, *cell.targets)
+            variance = moments.squares.value / jnp.maximum(earlier - 1, 1)
+            moments = moments.merge(Moments.of(target, ()))
+            targets: Any = (moments.mean, moments.squares)
+        else:
+            held = jnp.arange(self.window, dtype=earlier.dtype) < earlier
+            variance = Moments.of(cell.targets, held.shape, held).variance
+            targets = jnp.concatenate([target[None], cell.targets[:-1]])
+        value = jnp.where(earlier < 2, self.value, self._squash(variance * cell.weight / self.tol))
+        weight = (1 - factor * value) ** 2 * cell.weight + (factor * value) ** 2
+        return VarianceParameterState(cell.visits.add(1), targets, weight, value)
+
+    def _squash(self, x: jax.Array) -> jax.Array:
+        if self.exponential:
+            return -jnp.expm1(-math.log(2) * x) if self.increasing else jnp.exp2(-x)
+        return (x if self.increasing else 1) / (x + 1)
+
+    def _value_of(self, state: VarianceParameterState) -> jax.Array:
+        return jnp.clip(jnp.where(state.visits.value > 0, state.latest, self.value), self.min_value)
