@@ -1,0 +1,278 @@
+"""Estimators of value targets together with advantages.
+
+In the formulas `V` is `values`, `V'` is `next_values`, and `d` is `gamma`, or 0 where terminated. A row
+is an *end* if it is terminated, truncated, the last one, or followed by a masked one.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.node import Node
+from jaxreplay.returns.recurrence import accumulate
+from jaxreplay.returns.steps import ArrayLike, Steps, along_time, evaluate
+from jaxreplay.settings import Scalar
+
+
+class Estimate(Node):
+    """What an advantage estimator returns. Both arrays are shaped like its rewards.
+
+    Attributes:
+        targets: What the critic should have predicted.
+        advantages: The weights of the policy gradient, not normalized.
+    """
+
+    targets: jax.Array
+    advantages: jax.Array
+
+
+def gae(
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    *,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None,
+    gamma: ArrayLike,
+    lam: ArrayLike,
+    mask: ArrayLike | None = None,
+    time_axis: int | None = None,
+    stop_gradient: bool = True,
+) -> Estimate:
+    """Generalized advantage estimation (Schulman et al., 2016).
+
+    `A[t] = r[t] + d[t] V'[t] - V[t] + gamma lam A[t+1]`, without the last term at an end.
+    The targets are `A + V`.
+
+    Args:
+        rewards: `[T]`, or any shape with time on `time_axis`.
+        values: The value of each step's `obs`, shaped like `rewards`.
+        next_values: The value of each step's true `next_obs`, shaped like `rewards`.
+        terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
+        truncated: Ends an episode and keeps the bootstrap. Shaped like `terminated`; None means never.
+        gamma: The discount: a scalar in `[0, 1]`, or shaped like `terminated`.
+        lam: The trace decay: a scalar in `[0, 1]`, or shaped like `terminated`.
+        mask: Shaped like `terminated`. A false row gives 0, is never read and truncates the one before it.
+        time_axis: Required when `rewards` has more than one axis.
+        stop_gradient: Whether the result is a constant under differentiation.
+
+    Returns:
+        Targets and advantages, each shaped like `rewards`, in at least float32.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> flags = dict(terminated=[0, 0, 0], truncated=[0, 1, 0])
+        >>> estimate = jxr.gae([1, 2, 4], [1, 2, 3], [2, 10, 6], **flags, gamma=0.5, lam=0.5)
+        >>> estimate.advantages.tolist(), estimate.targets.tolist()
+        ([2.25, 5.0, 4.0], [3.25, 7.0, 7.0])
+    """
+    return along_time(
+        _gae,
+        time_axis,
+        stop_gradient,
+        rewards=rewards,
+        values=values,
+        next_values=next_values,
+        terminated=terminated,
+        truncated=truncated,
+        gamma=gamma,
+        lam=lam,
+        mask=mask,
+    )
+
+
+def _gae(steps: Steps) -> Estimate:
+    def terms(row: Steps) -> tuple[jax.Array, jax.Array]:
+        return row.bootstrap(row.next_values) - row.values, row.inside(row.gamma) * row.inside(row.lam)
+
+    advantages = accumulate(terms, steps)
+    return Estimate(advantages + steps.values, advantages)
+
+
+def td_advantage(
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    *,
+    terminated: ArrayLike,
+    gamma: ArrayLike,
+    mask: ArrayLike | None = None,
+    stop_gradient: bool = True,
+) -> Estimate:
+    """The one-step target `r + d V'`, and the TD error `r + d V' - V` as the advantage.
+
+    Steps stand alone, so there is no time axis, and a truncation changes nothing.
+
+    Args:
+        rewards: Any shape.
+        values: The value of each step's `obs`, shaped like `rewards`.
+        next_values: The value of each step's true `next_obs`, shaped like `rewards`.
+        terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
+        gamma: The discount: a scalar in `[0, 1]`, or shaped like `terminated`.
+        mask: Shaped like `terminated`. A false row gives 0 and is never read.
+        stop_gradient: Whether the result is a constant under differentiation.
+
+    Returns:
+        Targets and advantages, each shaped like `rewards`, in at least float32.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> estimate = jxr.td_advantage([1, 1], [2, 2], [10, 10], terminated=[0, 1], gamma=0.5)
+        >>> estimate.advantages.tolist(), estimate.targets.tolist()
+        ([4.0, -1.0], [6.0, 1.0])
+    """
+    return evaluate(
+        _td_advantage,
+        None,
+        stop_gradient,
+        rewards=rewards,
+        values=values,
+        next_values=next_values,
+        terminated=terminated,
+        gamma=gamma,
+        mask=mask,
+    )
+
+
+def _td_advantage(steps: Steps) -> Estimate:
+    targets = steps.bootstrap(steps.next_values)
+    return Estimate(targets, targets - steps.values)
+
+
+def monte_carlo_advantage(
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    *,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None,
+    gamma: ArrayLike,
+    mask: ArrayLike | None = None,
+    time_axis: int | None = None,
+    stop_gradient: bool = True,
+) -> Estimate:
+    """The discounted return to each episode's end as the target, and `target - V` as the advantage.
+
+    `G[t] = r[t] + d[t] G[t+1]`, with `V'[t]` in place of `G[t+1]` at an end. No other row of
+    `next_values` is read.
+
+    Args:
+        rewards: `[T]`, or any shape with time on `time_axis`.
+        values: The value of each step's `obs`, shaped like `rewards`.
+        next_values: The value of each step's true `next_obs`, shaped like `rewards`.
+        terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
+        truncated: Ends an episode and keeps the bootstrap. Shaped like `terminated`; None means never.
+        gamma: The discount: a scalar in `[0, 1]`, or shaped like `terminated`.
+        mask: Shaped like `terminated`. A false row gives 0, is never read and truncates the one before it.
+        time_axis: Required when `rewards` has more than one axis.
+        stop_gradient: Whether the result is a constant under differentiation.
+
+    Returns:
+        Targets and advantages, each shaped like `rewards`, in at least float32.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> flags = dict(terminated=[0, 0, 1], truncated=[0, 1, 0])
+        >>> estimate = jxr.monte_carlo_advantage([1, 2, 4], [1, 2, 3], [2, 10, 6], **flags, gamma=0.5)
+        >>> estimate.advantages.tolist(), estimate.targets.tolist()
+        ([3.5, 5.0, 1.0], [4.5, 7.0, 4.0])
+    """
+    return along_time(
+        _monte_carlo_advantage,
+        time_axis,
+        stop_gradient,
+        rewards=rewards,
+        values=values,
+        next_values=next_values,
+        terminated=terminated,
+        truncated=truncated,
+        gamma=gamma,
+        mask=mask,
+    )
+
+
+def _monte_carlo_advantage(steps: Steps) -> Estimate:
+    def terms(row: Steps) -> tuple[jax.Array, jax.Array]:
+        return row.bootstrap(jnp.where(row.ends, row.next_values, 0)), row.inside(row.gamma)
+
+    targets = accumulate(terms, steps)
+    return Estimate(targets, targets - steps.values)
+
+
+def vtrace(
+    rewards: ArrayLike,
+    values: ArrayLike,
+    next_values: ArrayLike,
+    *,
+    ratios: ArrayLike,
+    terminated: ArrayLike,
+    truncated: ArrayLike | None,
+    gamma: ArrayLike,
+    lam: ArrayLike = 1.0,
+    rho_clip: Scalar = 1.0,
+    pg_rho_clip: Scalar = 1.0,
+    mask: ArrayLike | None = None,
+    time_axis: int | None = None,
+    stop_gradient: bool = True,
+) -> Estimate:
+    """V-trace targets and policy-gradient advantages for off-policy steps (Espeholt et al., 2018).
+
+    With `rho` for `ratios`, the targets are `V + e` and the advantages `A`:
+
+        e[t] = min(rho_clip, rho[t]) (r[t] + d[t] V'[t] - V[t]) + gamma lam min(1, rho[t]) e[t+1]
+        A[t] = min(pg_rho_clip, rho[t]) (r[t] + d[t] (V[t+1] + lam e[t+1]) - V[t])
+
+    At an end, `e[t+1]` is 0 and `V[t+1]` is `V'[t]`.
+
+    Args:
+        rewards: `[T]`, or any shape with time on `time_axis`.
+        values: The value of each step's `obs`, shaped like `rewards`.
+        next_values: The value of each step's true `next_obs`, shaped like `rewards`.
+        ratios: `pi / mu` of each step's own action, not its log. Shaped like `rewards` or `terminated`.
+        terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
+        truncated: Ends an episode and keeps the bootstrap. Shaped like `terminated`; None means never.
+        gamma: The discount: a scalar in `[0, 1]`, or shaped like `terminated`.
+        lam: The trace decay: a scalar in `[0, 1]`, or shaped like `terminated`.
+        rho_clip: The largest ratio that weights a TD error in the targets; it may be infinite.
+        pg_rho_clip: The same for the advantages.
+        mask: Shaped like `terminated`. A false row gives 0, is never read and truncates the one before it.
+        time_axis: Required when `rewards` has more than one axis.
+        stop_gradient: Whether the result is a constant under differentiation.
+
+    Returns:
+        Targets and advantages, each shaped like `rewards`, in at least float32.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> flags = dict(terminated=[0, 1], truncated=None)
+        >>> estimate = jxr.vtrace([1, 4], [0, 0], [0, 0], ratios=[2, 0.5], **flags, gamma=0.5, pg_rho_clip=2)
+        >>> estimate.advantages.tolist(), estimate.targets.tolist()
+        ([4.0, 2.0], [2.0, 2.0])
+    """
+    return along_time(
+        _vtrace,
+        time_axis,
+        stop_gradient,
+        rewards=rewards,
+        values=values,
+        next_values=next_values,
+        ratios=ratios,
+        terminated=terminated,
+        truncated=truncated,
+        gamma=gamma,
+        lam=lam,
+        rho_clip=rho_clip,
+        pg_rho_clip=pg_rho_clip,
+        mask=mask,
+    )
+
+
+def _vtrace(steps: Steps) -> Estimate:
+    def terms(row: Steps) -> tuple[jax.Array, jax.Array]:
+        error = jnp.minimum(row.rho_clip, row.ratios) * (row.bootstrap(row.next_values) - row.values)
+        return error, row.inside(row.gamma) * row.inside(row.lam) * jnp.minimum(1, row.ratios)
+
+    errors = accumulate(terms, steps)
+    next_errors = steps.inside(steps.lam) * steps.inside(jnp.roll(errors, -1, axis=0))
+    next_values = jnp.where(steps.ends, steps.next_values, jnp.roll(steps.values, -1, axis=0))
+    advantages = steps.bootstrap(next_values + next_errors) - steps.values
+    return Estimate(steps.values + errors, jnp.minimum(steps.pg_rho_clip, steps.ratios) * advantages)

@@ -1,0 +1,130 @@
+"""The backward recurrence under every estimator, and its form for windows of a few steps.
+
+    x[t] = offset[t] + (0 if ends[t] else factor[t] * x[t + 1])
+
+Ends are selected on, never multiplied by, so that not even NaN crosses one.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.loops import repeat, varying_like
+from jaxreplay.returns.steps import Steps
+
+Terms = Callable[[Steps], tuple[jax.Array, jax.Array]]
+"""Gives `offset` and a `factor` that is 0 at the ends. Elementwise: it takes one row or all."""
+
+WIDE_ROW = 256  # elements; from here on a CPU waits for memory rather than for the previous row
+
+
+def accumulate(terms: Terms, steps: Steps) -> jax.Array:
+    """Solves the recurrence, in the form that suits the platform and the width of a row."""
+    if len(steps.rewards) < 2:
+        return terms(steps)[0]
+    on_cpu: Callable[[Steps], jax.Array] = functools.partial(by_scan, terms)
+    if steps.rewards.size >= WIDE_ROW * len(steps.rewards):
+        # Differentiated as it stands, each row's read of the output would cost a pass over all of it.
+        on_cpu = _with_derivative_of(on_cpu, functools.partial(in_place, terms))
+    result: jax.Array = jax.lax.platform_dependent(
+        steps, cpu=on_cpu, default=functools.partial(by_doubling, terms)
+    )
+    return result
+
+
+def by_scan(terms: Terms, steps: Steps) -> jax.Array:
+    """One loop trip a row, with all the arithmetic inside it: no intermediate array is written."""
+
+    def step(following: jax.Array, sliced: Steps) -> tuple[jax.Array, jax.Array]:
+        row = jax.tree.map(lambda whole, part: whole if part is None else part, steps, sliced)
+        offset, factor = terms(row)
+        x = offset + factor * row.inside(following)
+        return x, x
+
+    zeros = varying_like(jnp.zeros(steps.rewards.shape[1:], steps.rewards.dtype), steps)
+    arrays = jax.tree.map(lambda x: x if x.ndim else None, steps)
+    return jax.lax.scan(step, zeros, arrays, reverse=True)[1]
+
+
+def in_place(terms: Terms, steps: Steps) -> jax.Array:
+    """Writes all offsets in one forward pass, then adds each row to the one before it.
+
+    The loop, which walks against the direction of prefetching, is left with few arrays to read.
+    """
+
+    def step(trip: jax.Array, x: jax.Array) -> jax.Array:
+        t = len(x) - 2 - trip
+        row = jax.tree.map(lambda leaf: _row(leaf, t) if leaf.ndim else leaf, steps)
+        value = _row(x, t) + terms(row)[1] * row.inside(_row(x, t + 1))
+        return jax.lax.dynamic_update_index_in_dim(x, value, t, 0, allow_negative_indices=False)
+
+    return repeat(len(steps.rewards) - 1, step, terms(steps)[0], steps)
+
+
+def by_doubling(terms: Terms, steps: Steps) -> jax.Array:
+    """log2(T) trips over the whole array, for accelerators, where a trip costs more than its work.
+
+    It is a loop because `lax.associative_scan` unrolls, and so compiles for longer as T grows.
+    """
+    trips = (len(steps.rewards) - 1).bit_length()
+    spans = _Spans(*terms(steps), steps.ends)
+    return repeat(trips, lambda trip, spans: spans.doubled(1 << trip), spans, steps).offset
+
+
+def accumulate_window(steps: Steps, last: jax.Array) -> jax.Array:
+    """The discounted sum of `steps.window - 1` rewards and then `last`, which an end brings forward.
+
+    Spans of 1, 2, 4, ... steps are built by doubling, and one is put in front of `last` for each
+    bit of that count. Unlike a difference of two running sums, this cancels no digits.
+    """
+    length = len(last)
+    if length < 2:
+        return last
+    count = jnp.clip(steps.window, 1, length) - 1
+    spans = _Spans(jnp.where(steps.ends, last, steps.rewards), steps.inside(steps.gamma), steps.ends)
+
+    def run(spans: _Spans, last: jax.Array, count: jax.Array, trips: Any = None) -> jax.Array:
+        def step(trip: jax.Array, carry: tuple[_Spans, jax.Array]) -> tuple[_Spans, jax.Array]:
+            (spans, x), span = carry, 1 << trip
+            return spans.doubled(span), jnp.where(count & span != 0, spans.before(x, span), x)
+
+        return repeat(trips or 32 - jax.lax.clz(count), step, (spans, last), count)[1]
+
+    # Reverse mode needs a fixed number of trips; otherwise the loop stops at the count's highest bit.
+    all_trips = functools.partial(run, trips=(length - 1).bit_length())
+    return _with_derivative_of(all_trips, run)(spans, last, count)
+
+
+class _Spans(NamedTuple):
+    """The recurrence over `span` rows at once: x[t] = offset[t] + factor[t] * x[t + span], or an end."""
+
+    offset: jax.Array
+    factor: jax.Array
+    ends: jax.Array
+
+    def ahead(self, x: jax.Array, span: jax.Array) -> jax.Array:
+        # The last row is an end, so whatever wraps around is dropped.
+        return jnp.where(self.ends, 0, jnp.roll(x, -span, axis=0))
+
+    def before(self, x: jax.Array, span: jax.Array) -> jax.Array:
+        return self.offset + self.factor * self.ahead(x, span)
+
+    def doubled(self, span: jax.Array) -> "_Spans":
+        ends = self.ends | jnp.roll(self.ends, -span, axis=0)
+        return _Spans(self.before(self.offset, span), self.factor * self.ahead(self.factor, span), ends)
+
+
+def _row(x: jax.Array, t: jax.Array) -> jax.Array:
+    return jax.lax.dynamic_index_in_dim(x, t, keepdims=False, allow_negative_indices=False)
+
+
+def _with_derivative_of(
+    plain: Callable[..., jax.Array], fast: Callable[..., jax.Array]
+) -> Callable[..., jax.Array]:
+    """Runs `fast`, but under differentiation `plain`, which computes the same."""
+    function = jax.custom_jvp(lambda *arguments: fast(*arguments))
+    function.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    return function

@@ -1,0 +1,88 @@
+"""Sums of rewards within episodes, with no bootstrap."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.returns.recurrence import accumulate, accumulate_window
+from jaxreplay.returns.steps import ArrayLike, Steps, along_time
+
+
+def discounted_returns(
+    rewards: ArrayLike,
+    *,
+    done: ArrayLike,
+    gamma: ArrayLike = 1.0,
+    horizon: int | jax.Array | None = None,
+    mask: ArrayLike | None = None,
+    time_axis: int | None = None,
+) -> jax.Array:
+    """The discounted sum of the rewards from each step to the end of its episode.
+
+    `G[t] = r[t] + gamma r[t+1] + gamma^2 r[t+2] + ...`, for at most `horizon` terms. An unfinished
+    episode is summed as far as it goes. The result is differentiable.
+
+    Args:
+        rewards: `[T]`, or any shape with time on `time_axis`.
+        done: True on an episode's last step. Shaped like `rewards`, whose trailing axes it may lack.
+        gamma: The discount: a scalar in `[0, 1]`, or shaped like `done`.
+        horizon: The most rewards in one sum, at least 1; it may be traced. None sets no limit.
+        mask: Shaped like `done`. A false row gives 0, is never read and ends the episode before it.
+        time_axis: Required when `rewards` has more than one axis.
+
+    Returns:
+        An array shaped like `rewards`, in at least float32.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> jxr.discounted_returns([1, 2, 4, 8], done=[0, 0, 1, 0], gamma=0.5).tolist()
+        [3.0, 4.0, 4.0, 8.0]
+        >>> jxr.discounted_returns([1, 2, 4, 8], done=[0, 0, 0, 0], horizon=2).tolist()
+        [3.0, 6.0, 12.0, 8.0]
+    """
+    return along_time(
+        _discounted_returns,
+        time_axis,
+        False,
+        rewards=rewards,
+        done=done,
+        gamma=gamma,
+        horizon=horizon,
+        mask=mask,
+    )
+
+
+def _discounted_returns(steps: Steps) -> jax.Array:
+    if steps.window is not None:
+        return accumulate_window(steps, steps.rewards)
+    return accumulate(lambda row: (row.rewards, row.inside(row.gamma)), steps)
+
+
+def episode_totals(
+    rewards: ArrayLike, *, done: ArrayLike, mask: ArrayLike | None = None, time_axis: int | None = None
+) -> jax.Array:
+    """Gives every step the undiscounted sum of all rewards of its episode, earlier ones included.
+
+    An unfinished episode gets its sum so far. The result is differentiable.
+
+    Args:
+        rewards: `[T]`, or any shape with time on `time_axis`.
+        done: True on an episode's last step. Shaped like `rewards`, whose trailing axes it may lack.
+        mask: Shaped like `done`. A false row gives 0, is never read and ends the episode before it.
+        time_axis: Required when `rewards` has more than one axis.
+
+    Returns:
+        An array shaped like `rewards`, in at least float32.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> jxr.episode_totals([1, 2, 3, 4, 5], done=[0, 1, 0, 0, 0]).tolist()
+        [3.0, 3.0, 12.0, 12.0, 12.0]
+    """
+    return along_time(_episode_totals, time_axis, False, rewards=rewards, done=done, gamma=1, mask=mask)
+
+
+def _episode_totals(steps: Steps) -> jax.Array:
+    # An episode's first return is its total. Summing that alone, with time reversed, copies it exactly.
+    starts = jnp.roll(steps.ends, 1, axis=0)
+    totals = jnp.where(starts, _discounted_returns(steps), 0)
+    return _discounted_returns(Steps(totals[::-1], starts[::-1], gamma=steps.gamma))[::-1]
