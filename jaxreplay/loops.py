@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxreplay.validation import PyTree
 
 Carry = TypeVar("Carry")
+Result = TypeVar("Result")
 
 
 def varying_like(carry: Carry, inputs: PyTree) -> Carry:
@@ -27,3 +28,63 @@ def repeat(trips: int, body: Callable[[jax.Array, Carry], Carry], carry: Carry, 
     """A `fori_loop` with an int32 index, whose body reads `inputs` besides its carry."""
     result: Carry = jax.lax.fori_loop(jnp.int32(0), jnp.int32(trips), body, varying_like(carry, inputs))
     return result
+
+
+def read_first(
+    read: Callable[[jax.Array], Result], index: jax.Array, inputs: PyTree
+) -> tuple[Result, jax.Array]:
+    """Returns `read(index)`, and `index` again in a form that XLA cannot compute before that read.
+
+    XLA copies an array when it cannot prove that a read of it precedes a write. It can for a write
+    that depends on the returned index. A plain data dependence does not last, as fusion repeats the
+    read in each consumer, so the read sits in a loop whose single trip is hidden from the compiler.
+    """
+
+    def trip(i: jax.Array, carry: tuple[Result, jax.Array]) -> tuple[Result, jax.Array]:
+        same = carry[1] + i.astype(index.dtype)
+        return varying_like((read(same), same), inputs)
+
+    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(read, index))
+    one = jax.lax.optimization_barrier(jnp.int32(1))
+    result: tuple[Result, jax.Array]
+    result = jax.lax.fori_loop(jnp.int32(0), one, trip, varying_like((blank, index), inputs))
+    return result
+
+
+def count_leading(holds: Callable[[jax.Array], jax.Array], most: int, like: jax.Array, inputs: PyTree) -> jax.Array:
+    """By bisection, for how many of the indices `0 .. most - 1` a test `holds`, for each entry of `like`.
+
+    The test must be true up to some index and false from there on.
+    """
+    bits = most.bit_length()
+
+    def halve(i: jax.Array, count: jax.Array) -> jax.Array:
+        guess = jnp.minimum(count + (jnp.int32(1 << bits >> 1) >> i), most)
+        return jnp.where(holds(guess - 1), guess, count)
+
+    start = jnp.zeros_like(like, jnp.int32)
+    return repeat(bits, halve, start, inputs) if most else start
+
+
+def count_true(flags: jax.Array, axis: int = 0) -> jax.Array:
+    return jnp.sum(flags, axis, dtype=jnp.int32)
+
+
+def saturating_add(count: jax.Array, more: jax.Array) -> jax.Array:
+    """The sum of two int32 counts, stopping at the largest int32 rather than wrapping."""
+    return jnp.minimum(count, 2**31 - 1 - more) + more
+
+
+def running_count(flags: jax.Array, axis: int = 0) -> jax.Array:
+    """How many flags are set up to and including each."""
+    return jnp.cumsum(flags, axis, dtype=jnp.int32)
+
+
+def running_max_from(start: jax.Array, values: jax.Array) -> jax.Array:
+    """`[T + 1, ...]`: the largest of `start` and the rows of `values` before each row, then of all."""
+    return jnp.concatenate([start[None], jnp.maximum(start[None], jax.lax.cummax(values))])
+
+
+def widen(flags: jax.Array, leaf: jax.Array) -> jax.Array:
+    """Adds trailing axes of size 1, so that an array over a leaf's leading axes broadcasts against it."""
+    return flags.reshape(flags.shape + (1,) * (leaf.ndim - flags.ndim))

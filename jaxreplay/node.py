@@ -13,7 +13,7 @@ class Node(flax.struct.PyTreeNode, repr=False):
     """A `flax.struct` dataclass that prints its bytes and each leaf's shape and dtype."""
 
     def __init_subclass__(cls) -> None:
-        super().__init_subclass__(repr=False)
+        super().__init_subclass__(repr=False)  # type: ignore[no-untyped-call]
 
     def __repr__(self) -> str:
         return describe(self, shown=self)

@@ -24,6 +24,7 @@ class Settings:
     _leaves: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, leaves: tuple[str, ...] = ()) -> None:
+        super().__init_subclass__()
         cls._leaves = (*cls._leaves, *leaves)
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
 

@@ -127,7 +127,7 @@ def _cast(path: str, value: Any, shape: Shape, dtype: Any) -> Any:
     refused = source is None or target is None or source > target
     if source == target == 1 and dtype.itemsize < min(leaf.dtype.itemsize, 4):
         # A Python int has no width of its own, and reaches a traced function as a weak scalar.
-        limits = jnp.iinfo(dtype)
+        limits = np.iinfo(dtype)
         refused = not weak or shape != () or (is_concrete(leaf) and not limits.min <= int(leaf) <= limits.max)
     if refused:
         raise TypeError(

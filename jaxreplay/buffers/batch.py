@@ -1,0 +1,74 @@
+"""What reading a buffer returns, and the error for too little to read."""
+
+import dataclasses
+from typing import Any, NoReturn, Self
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.node import Node
+from jaxreplay.samplers.base import Chances
+from jaxreplay.settings import Scalar
+from jaxreplay.storage.ring import Ring
+from jaxreplay.validation import PyTree
+
+
+class NotEnoughData(ValueError, RuntimeError):
+    """A concrete state holds too little for the call. Under a trace the rows are not `valid` instead."""
+
+
+class Batch(Node):
+    """Items read from a buffer. Every leaf starts with the batch's axes.
+
+    `batch[i]`, `batch[a:b]` and, eagerly, `batch[batch.valid]` index every leaf.
+
+    Attributes:
+        data: The items, in the structure of the example given to `init`.
+        ids: Opaque integers that name the items for `update_priorities` and `get`.
+        probabilities: Of drawing the item in one draw.
+        weights: Importance weights, the largest being 1. Multiply each row's loss by its weight.
+        priorities: Absolute priorities, in the units they were given in; 1 under `Uniform`.
+        valid: False for a row that holds no item. Its id matches none and all else in it is zero.
+    """
+
+    data: PyTree
+    ids: jax.Array
+    probabilities: jax.Array
+    weights: jax.Array
+    priorities: jax.Array
+    valid: jax.Array
+
+    def __getitem__(self, index: Any) -> Self:
+        # Spelling out `...` keeps an index on the batch's axes, however many more a leaf has.
+        index = index if isinstance(index, tuple) else (index,)
+        if (at := next((i for i, part in enumerate(index) if part is ...), None)) is not None:
+            used = sum(part is not None for part in index) - 1
+            index = (*index[:at], *[slice(None)] * (self.valid.ndim - used), *index[at + 1 :])
+        indexed: Self = jax.tree.map(lambda leaf: leaf[index], self)
+        return indexed
+
+    def __iter__(self) -> NoReturn:
+        names = ", ".join(field.name for field in dataclasses.fields(self))
+        raise TypeError(f"A {type(self).__name__} does not unpack. Read its fields by name: {names}.")
+
+
+def assemble(
+    data: PyTree, ring: Ring, chances: Chances, beta: Scalar, axes: int | None, axis_name: Any = None
+) -> Batch:
+    """A batch whose weights are normalized over `axes` (None: all of them) and the shards of `axis_name`."""
+    place, probabilities, logs, priorities = chances
+    drawable = place.valid & (logs > -jnp.inf)
+    logs = jnp.where(drawable, logs, jnp.inf)
+    rarest = jnp.min(logs, axes, keepdims=True, initial=jnp.inf)
+    if axis_name is not None:
+        rarest = jax.lax.pmin(rarest, axis_name)
+        probabilities = probabilities / jax.lax.axis_size(axis_name)
+    weights = jnp.exp(jnp.asarray(beta, jnp.float32) * jnp.where(logs > rarest, rarest - logs, 0))
+    return Batch(
+        data=data,
+        ids=ring.ids(place),
+        probabilities=jnp.where(drawable, probabilities, 0),
+        weights=jnp.where(drawable, weights, 0),
+        priorities=jnp.where(place.valid, priorities, 0),
+        valid=place.valid,
+    )

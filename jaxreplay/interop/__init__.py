@@ -1,0 +1,1 @@
+"""All that is impure or needs an optional package."""

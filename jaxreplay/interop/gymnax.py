@@ -1,0 +1,94 @@
+"""Steps of gymnax 1.1 or later as `Transition`s, with the true final observation of each episode."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.node import Node
+from jaxreplay.settings import Settings, check_size
+from jaxreplay.transition import Transition
+from jaxreplay.validation import PyTree, spec_of
+
+__all__ = ["GymnaxEnv", "GymnaxState", "to_transition"]
+
+
+def to_transition(obs: PyTree, action: PyTree, result: tuple[Any, ...]) -> Transition:
+    """The transition of `result = env.step(key, state, action, params)`, taken from `obs`.
+
+    At an episode's end `result[0]` already belongs to the next episode: act on it, but never store it
+    as `next_obs`.
+    """
+    if len(result) != 6 or "final_observation" not in result[5]:
+        raise ValueError(
+            f"result: expected the six values of gymnax 1.1's step with info['final_observation'], got "
+            f"{len(result)} values. Earlier versions hide truncation and the final observation: install gymnax>=1.1."
+        )
+    _, _, reward, terminated, truncated, info = result
+    return Transition(obs, action, reward, info["final_observation"], terminated=terminated, truncated=truncated)
+
+
+class GymnaxState(Node):
+    """Running environments.
+
+    Attributes:
+        obs: What to act on next; after an episode's end, the first observation of the new one.
+        env_state: gymnax's own state.
+    """
+
+    obs: PyTree
+    env_state: PyTree
+
+
+@dataclasses.dataclass(frozen=True)
+class GymnaxEnv(Settings, leaves=("params",)):
+    """One gymnax environment, or `num_envs` of them along a leading axis, that reset themselves.
+
+    `GymnaxEnv(*gymnax.make("CartPole-v1"), num_envs=16)` suits a buffer with the same `num_envs`.
+
+    Attributes:
+        env: The gymnax environment.
+        params: Its parameters, shared by all environments, or None for its defaults.
+        num_envs: How many to run, or None for one and no leading axis.
+    """
+
+    env: Any
+    params: Any = None
+    _: dataclasses.KW_ONLY
+    num_envs: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.num_envs is not None:
+            check_size("num_envs", self.num_envs)
+
+    def example(self) -> Transition:
+        """The shapes and dtypes of one step of one environment, for a buffer's `init`."""
+
+        def one_step() -> Transition:
+            key, single = jax.random.key(0), dataclasses.replace(self, num_envs=None)
+            params = self.env.default_params if self.params is None else self.params
+            return single.step(single.reset(key), key, self.env.action_space(params).sample(key))[1]
+
+        example: Transition = spec_of("example", jax.eval_shape(one_step))
+        return example
+
+    def reset(self, key: jax.Array) -> GymnaxState:
+        """Starts an episode in every environment."""
+        return _strongly_typed(GymnaxState(*self._for_each(self.env.reset, key)))
+
+    def step(self, state: GymnaxState, key: jax.Array, action: PyTree) -> tuple[GymnaxState, Transition]:
+        """Steps every environment, and starts a new episode where one ends."""
+        result = self._for_each(self.env.step, key, state.env_state, action)
+        return _strongly_typed(GymnaxState(*result[:2])), to_transition(state.obs, action, result)
+
+    def _for_each(self, method: Any, key: jax.Array, *args: PyTree) -> Any:
+        if self.num_envs is None:
+            return method(key, *args, self.params)
+        return jax.vmap(lambda *each: method(*each, self.params))(jax.random.split(key, self.num_envs), *args)
+
+
+def _strongly_typed(state: GymnaxState) -> GymnaxState:
+    """gymnax starts some fields as Python numbers, which would compile a jitted step a second time."""
+    strong: GymnaxState = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
+    return strong

@@ -1,0 +1,1 @@
+"""Choices of position. A sampler sees rings and priorities, never data."""

@@ -1,0 +1,50 @@
+"""Uniform integers below a traced bound, with and without replacement."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.loops import repeat
+from jaxreplay.validation import Shape
+
+
+def below(key: jax.Array, bound: jax.Array, shape: Shape) -> jax.Array:
+    """Independent draws from `0 .. bound - 1`: 64 random bits as a fraction, times the bound.
+
+    `jax.random.randint` is slower, and its bias grows with the bound to 25% near 2^30.
+    """
+    high, low = jax.random.bits(key, (2, *shape), jnp.uint32)
+    bound = bound.astype(jnp.uint32)
+    middle = high * bound
+    carry = middle + _high_word(low, bound) < middle
+    return (_high_word(high, bound) + carry.astype(jnp.uint32)).astype(jnp.int32)
+
+
+def distinct_below(key: jax.Array, bound: jax.Array, draws: int, run: jax.Array) -> jax.Array:
+    """Draws from `0 .. bound - 1` that are distinct within each `run` of them, in every order alike.
+
+    Each run is the start of a Fisher-Yates shuffle, whose draw i swaps positions i and `target[i]`.
+    Sorting finds the swaps that meet, so the cost depends on `draws` and not on `bound`.
+    """
+    draw = jnp.arange(draws, dtype=jnp.int32)
+    index = draw % run
+    first = draw - index  # of its run
+    target = index + below(key, jnp.maximum(bound - index, 1), (draws,))
+
+    # A draw finds what the latest earlier draw with its target left there, if there was one.
+    firsts, targets, order = jax.lax.sort((first, target, draw), num_keys=3)
+    same = (firsts == jnp.roll(firsts, 1)) & (targets == jnp.roll(targets, 1)) & (draw > 0)
+    previous = jnp.zeros_like(target).at[order].set(jnp.where(same, jnp.roll(order, 1), -1))
+
+    # That one left what stood at its own position, perhaps put there by a still earlier swap, and so on.
+    hit = jnp.where((index < target) & (target < run), first + target, draws)
+    source = jnp.full_like(target, -1).at[hit].max(draw, mode="drop")
+    source = jnp.where(source < 0, draw, source)
+    origin = repeat(draws.bit_length(), lambda _, source: source[source], source, ())
+    return jnp.where(previous < 0, target, index[origin[previous]])
+
+
+def _high_word(a: jax.Array, b: jax.Array) -> jax.Array:
+    """The upper half of the 64-bit product of uint32 arrays, which JAX lacks when x64 is off."""
+    a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
+    cross = a_high * b_low + (a_low * b_low >> 16)
+    return a_high * b_high + (cross >> 16) + (a_low * b_high + (cross & 0xFFFF) >> 16)

@@ -1,0 +1,138 @@
+"""Cursors of one ring for each environment, and the ids of what the rings hold."""
+
+from typing import NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.loops import running_count
+from jaxreplay.node import Node, static
+
+NO_ID = np.uint32(2**32 - 1)
+
+
+def check_slots(name: str, slots: int) -> None:
+    """Beyond this limit, the id of an overwritten row would soon name another."""
+    if slots > 2**30:
+        raise ValueError(f"{name}: expected at most 2**30 slots, got {slots}. Shard it over several buffers.")
+
+
+class Place(NamedTuple):
+    """Positions in a ring. The three arrays broadcast; `row` and `env` are in range even if not valid."""
+
+    row: jax.Array
+    env: jax.Array
+    valid: jax.Array
+
+    def only(self, keep: jax.Array) -> "Place":
+        return self._replace(valid=self.valid & keep)
+
+
+class Ring(Node):
+    """For each of E environments, the `count` rows before `head` are held.
+
+    No counter grows without bound: an id is a slot plus the lap in which it was written, and laps
+    wrap where ids would pass 2^32.
+    """
+
+    head: jax.Array  # [E], the next row to write
+    count: jax.Array  # [E], at most `capacity`
+    lap: jax.Array  # [E], how often `head` has wrapped, modulo `laps`
+    capacity: int = static()
+    rows: int = static()  # `capacity` plus spare rows, which keep what was evicted readable
+
+    @classmethod
+    def empty(cls, envs: int, capacity: int, spare: int = 0) -> Self:
+        head, count, lap = (jnp.zeros(envs, dtype) for dtype in (jnp.int32, jnp.int32, jnp.uint32))
+        return cls(head, count, lap, capacity, capacity + spare)
+
+    @property
+    def envs(self) -> jax.Array:
+        return jnp.arange(self.head.shape[-1], dtype=jnp.int32)
+
+    @property
+    def slots(self) -> int:
+        return self.rows * self.head.shape[-1]
+
+    @property
+    def laps(self) -> int:
+        return int(NO_ID) // self.slots
+
+    @property
+    def size(self) -> jax.Array:
+        return jnp.sum(self.count, dtype=jnp.int32)
+
+    @property
+    def oldest(self) -> jax.Array:
+        return self.shift(self.head, -self.count)
+
+    def shift(self, row: jax.Array, by: jax.Array | int) -> jax.Array:
+        """`(row + by) % rows` for `|by| <= rows`, without a division or an overflow."""
+        row = row + jnp.where(by > 0, by - self.rows, by)
+        return jnp.where(row < 0, row + self.rows, row)
+
+    def advance(self, by: jax.Array) -> Self:
+        """The ring after `by` more rows, `[E]`, were written."""
+        wrapped = by >= self.rows - self.head
+        lap = jnp.where(wrapped, self._next_lap(self.lap), self.lap)
+        count = jnp.minimum(self.count, self.capacity - by) + by
+        return self.replace(head=self.shift(self.head, by), count=count, lap=lap)
+
+    def without_newest(self, n: jax.Array) -> Self:
+        lap = jnp.where(n > self.head, self._previous_lap(self.lap), self.lap)
+        return self.replace(head=self.shift(self.head, -n), count=self.count - n, lap=lap)
+
+    def keeping(self, n: jax.Array | int) -> Self:
+        """The ring with only the newest `n` rows of each environment."""
+        return self.replace(count=jnp.minimum(self.count, n))
+
+    def append(self, mask: jax.Array) -> tuple[Self, Place]:
+        """The ring after taking the rows of `[T, E]` that `mask` selects, and where each goes."""
+        taken = running_count(mask)
+        place = Place(self.shift(self.head[None], taken - 1), self.envs[None], mask)
+        return self.advance(taken[-1]), place
+
+    def at_rank(self, env: jax.Array, rank: jax.Array) -> Place:
+        """The row of `env` that has `rank` held rows before it."""
+        count = self.count[env]
+        return Place(self.shift(self.head[env], jnp.minimum(rank - count, 0)), env, rank < count)
+
+    def rank_of(self, place: Place) -> jax.Array:
+        """How many rows lie between the oldest held row and `place`."""
+        return self.shift(place.row, -self.oldest[place.env])
+
+    def first(self, n: int) -> Place:
+        """`[n, E]`: the oldest `n` rows, valid as far as they are held."""
+        rank, env = jnp.indices((n, *self.head.shape), jnp.int32)
+        return self.at_rank(env, rank)
+
+    def window(self, place: Place, start: int, stop: int) -> Place:
+        """The rows from `start` to before `stop` after each place, along a new last axis."""
+        offsets = jnp.arange(start, stop, dtype=jnp.int32).reshape((1,) * place.row.ndim + (-1,))
+        return Place(self.shift(place.row[..., None], offsets), place.env[..., None], place.valid[..., None])
+
+    def slot(self, place: Place) -> jax.Array:
+        """A flat index in which each environment's rows are adjacent."""
+        return place.env * self.rows + place.row
+
+    def at_slot(self, slot: jax.Array) -> Place:
+        env = jax.lax.div(slot, jnp.int32(self.rows))
+        return Place(slot - env * self.rows, env, jnp.ones_like(slot, bool))
+
+    def ids(self, place: Place) -> jax.Array:
+        lap = self.lap[place.env]
+        lap = jnp.where(place.row < self.head[place.env], lap, self._previous_lap(lap))
+        ids = lap * np.uint32(self.slots) + self.slot(place).astype(jnp.uint32)
+        return jnp.where(place.valid, ids, NO_ID)
+
+    def find(self, ids: jax.Array) -> Place:
+        """Where the ids point: valid only where the very row that they named is still held."""
+        place = self.at_slot((ids % np.uint32(self.slots)).astype(jnp.int32))
+        return place.only((self.ids(place) == ids) & (self.rank_of(place) < self.count[place.env]))
+
+    def _next_lap(self, lap: jax.Array) -> jax.Array:
+        return jnp.where(lap == np.uint32(self.laps - 1), 0, lap + 1)
+
+    def _previous_lap(self, lap: jax.Array) -> jax.Array:
+        return jnp.where(lap == 0, np.uint32(self.laps - 1), lap - 1)
