@@ -1,5 +1,6 @@
 """Parameters, running statistics, normalizers, traces, optimizers and spaces."""
 
+from jaxreplay.transforms.frame_stack import FrameStack, FrameStackState
 from jaxreplay.transforms.normalizers import MinMaxNormalizer, StandardNormalizer
 from jaxreplay.transforms.optimizers import (
     ClippedGrads,
@@ -39,6 +40,8 @@ __all__ = [
     "EpisodeTracker",
     "EpisodeTrackerState",
     "ExpWeightedAverageState",
+    "FrameStack",
+    "FrameStackState",
     "LinearParameter",
     "MinMaxNormalizer",
     "Parameter",

@@ -1,4 +1,4 @@
-"""What all transforms share: a typed `jit`, and the choice of float dtype."""
+"""What all transforms share: a typed `jit`, the choice of float dtype and checks of states."""
 
 import numbers
 from collections.abc import Callable
@@ -33,6 +33,24 @@ def default_float() -> Any:
 def in_dtype(settings: SomeSettings, dtype: Any) -> SomeSettings:
     """The settings with every leaf cast, so that none of them can promote a state."""
     return cast(SomeSettings, jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), settings))
+
+
+def check_state(state: Any, expected: type) -> None:
+    """Catches another transform's state, and data in the state's place."""
+    if not isinstance(state, expected):
+        raise TypeError(
+            f"state: expected the {expected.__name__} that init returned, got {type(state).__name__}. "
+            "The state is the first argument."
+        )
+
+
+def check_made_with(name: str, made: Any, setting: Any) -> None:
+    """Requires a setting that fixes a shape to be the one that the state shows."""
+    if made != setting:
+        raise ValueError(
+            f"{name}: the state was made with {made}, got {setting}. "
+            "Pass what this object's init made, and use jax.vmap for several states."
+        )
 
 
 def allow_large_count(settings: Settings, name: str) -> None:

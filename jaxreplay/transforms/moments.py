@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.loops import widen
 from jaxreplay.node import Node
 from jaxreplay.settings import Scalar
 from jaxreplay.validation import Shape
@@ -45,18 +46,17 @@ class Sum(Node):
 class Moments(Node):
     """The count, mean and sum of squared deviations of some samples, elementwise."""
 
-    count: Sum  # [], or [*S] where each element has its own
+    count: Sum  # [], or the leading axes of S in states that vmap has stacked
     mean: Sum  # [*S]
     squares: Sum  # [*S]
 
     @classmethod
     def prior(cls, like: Any, count: Scalar) -> "Moments":
         """As after `count` samples of mean 0 and variance 1."""
-        # Fresh arrays, as a state that shared the caller's `count` would take it along when donated.
-        counts, squares = (
-            Sum.zeros(shape, like.dtype).add(jnp.asarray(count, like.dtype)) for shape in ((), like.shape)
-        )
-        return cls(counts, Sum.zeros(like.shape, like.dtype), squares)
+        # Copies, as a state that shared the caller's `count` would take it along when donated.
+        counts = jnp.array(count, like.dtype)
+        squares = jnp.array(jnp.broadcast_to(counts, like.shape))
+        return cls(Sum.of(counts), Sum.zeros(like.shape, like.dtype), Sum.of(squares))
 
     @classmethod
     def of(cls, x: jax.Array, leading: Shape, mask: Any = None, axis_name: Any = None) -> "Moments":
@@ -66,7 +66,7 @@ class Moments(Node):
             return value if axis_name is None else jax.lax.psum(value, axis_name)
 
         def total(terms: jax.Array) -> jax.Array:
-            kept = terms if mask is None else jnp.where(per_row(mask, terms), terms, 0)
+            kept = terms if mask is None else jnp.where(widen(mask, terms), terms, 0)
             return pool(kept.sum(tuple(range(len(leading)))))
 
         count = pool(jnp.asarray(float(math.prod(leading)) if mask is None else mask.sum(), x.dtype))
@@ -78,30 +78,25 @@ class Moments(Node):
 
     def merge(self, batch: "Moments", min_rate: Scalar = 0.0) -> "Moments":
         """These samples and those of `batch` together; the mean moves by at least `min_rate` of the gap."""
-        earlier, added = self.count.value, batch.count.value
-        count = self.count.add(added)
-        share = added / jnp.maximum(count.value, 1)
+        earlier, added = widen(self.count.value, self.mean.high), batch.count.value
+        share = added / jnp.maximum(earlier + added, 1)
         rate = jnp.where(added > 0, jnp.maximum(share, jnp.asarray(min_rate, share.dtype)), 0)
         gap = self.mean.distance_to(batch.mean.high) + batch.mean.low
         # A first batch's mean is taken whole: going through `gap` would round it to one float.
         mean = select(earlier > 0, self.mean.add(rate * gap), batch.mean)
-        return Moments(count, mean, self.squares.add(batch.squares.value + gap * (gap * (earlier * share))))
+        squares = self.squares.add(batch.squares.value + gap * (gap * (earlier * share)))
+        return Moments(self.count.add(added), mean, squares)
 
     @property
     def variance(self) -> jax.Array:
         """The population variance, and 1 without samples."""
-        count = self.count.value
+        count = widen(self.count.value, self.squares.high)
         return jnp.where(count > 0, self.squares.value / jnp.where(count > 0, count, 1), 1)
-
-
-def per_row(values: jax.Array, like: jax.Array) -> jax.Array:
-    """Gives `values` the trailing axes of `like`, with length 1."""
-    return values.reshape(values.shape + (1,) * (like.ndim - values.ndim))
 
 
 def select(flags: jax.Array, true: Any, false: Any) -> Any:
     """Chooses between two pytrees by `flags`, which has the leading axes of their leaves."""
-    return jax.tree.map(lambda a, b: jnp.where(per_row(flags, a), a, b), true, false)
+    return jax.tree.map(lambda a, b: jnp.where(widen(flags, a), a, b), true, false)
 
 
 def _two_sum(a: jax.Array, b: Scalar) -> tuple[jax.Array, jax.Array]:

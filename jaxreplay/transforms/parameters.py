@@ -2,16 +2,23 @@
 
 import abc
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 
 from jaxreplay.node import Node
 from jaxreplay.settings import Scalar, Settings, check_number, is_concrete
-from jaxreplay.transforms.common import allow_large_count, compiled, default_float, in_dtype
+from jaxreplay.transforms.common import (
+    allow_large_count,
+    check_made_with,
+    check_state,
+    compiled,
+    default_float,
+    in_dtype,
+)
 from jaxreplay.transforms.moments import Sum
-from jaxreplay.transforms.tables import Cells, Index, as_shape, check_table
+from jaxreplay.transforms.tables import Cells, Index, as_shape
 from jaxreplay.validation import Shape, as_array, validate_array
 
 
@@ -25,6 +32,7 @@ class TableParameter(Settings, abc.ABC):
     """A value for each cell of a table, which every parameter reads in the same way."""
 
     shape: Shape
+    _state_type: ClassVar[type]
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", as_shape(self.shape))
@@ -34,9 +42,13 @@ class TableParameter(Settings, abc.ABC):
 
         A traced index outside the table reads as 0.
         """
-        check_table("state", state.visits.high, self.shape)
+        self._check(state)
         whole = isinstance(index, tuple) and not index
         return self._read(state, None if whole else Cells.validate(index, self.shape))
+
+    def _check(self, state: Any) -> None:
+        check_state(state, self._state_type)
+        check_made_with("shape", state.visits.high.shape, self.shape)
 
     @compiled
     def _read(self, state: Any, cells: Cells | None) -> jax.Array:
@@ -53,6 +65,8 @@ class TableParameter(Settings, abc.ABC):
 class CountedParameter(TableParameter):
     """A parameter that is a function of each cell's number of visits."""
 
+    _state_type = ParameterState
+
     def init(self) -> ParameterState:
         """A state in which no cell has been visited."""
         return ParameterState(Sum.zeros(self.shape, default_float()))
@@ -65,7 +79,7 @@ class CountedParameter(TableParameter):
             index: A tuple with one int or int array `[*V]` for each axis of `shape`. One outside
                 the table raises when concrete, and under a trace is not counted.
         """
-        check_table("state", state.visits.high, self.shape)
+        self._check(state)
         return _count(state, Cells.validate(index, self.shape))
 
     def step(self, state: ParameterState, index: Index = ()) -> tuple[ParameterState, jax.Array]:
@@ -198,6 +212,8 @@ class DecayParameter(CountedParameter, leaves=("value", "exp", "min_value", "max
 
 @compiled
 def _count(state: ParameterState, cells: Cells) -> ParameterState:
+    # XLA would turn the scatters of a lone visit into slices, and then copy the table for each.
+    cells = cells.padded()
     # The low word has room to add up duplicates exactly; adding 0 then carries them into the high one.
     visits = Sum(state.visits.high, cells.count(state.visits.low))
     return ParameterState(cells.set(visits, cells.get(visits).add(0)))

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreplay.node import Node
 from jaxreplay.settings import Scalar, Settings, check_number, check_size
-from jaxreplay.transforms.common import allow_large_count, compiled
+from jaxreplay.transforms.common import allow_large_count, check_made_with, check_state, compiled
 from jaxreplay.transforms.moments import Moments, Sum, select
 from jaxreplay.transforms.normalizers import scale_down, standard_scaling
 from jaxreplay.transforms.statistics import float_spec
@@ -66,11 +66,7 @@ class RewardStream(Settings):
         self, like: jax.Array, envs: Shape, rewards: Any, done: Any, mask: Any
     ) -> tuple[Any, ...]:
         """Checks a step for a state whose rewards are `like`, of environments `envs`."""
-        if envs != self._envs:
-            made = envs[0] if envs else None
-            raise ValueError(
-                f"num_envs: the state was made with {made}, got {self.num_envs}. Call init again."
-            )
+        check_made_with("num_envs", envs[0] if len(envs) == 1 else envs or None, self.num_envs)
         rewards = validate_array("rewards", rewards, like.shape, like.dtype)
         return (
             rewards,
@@ -131,11 +127,13 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
             done: `[*E]`, whether the step ended its episode, by termination or truncation.
             mask: `[*E]`, false for an environment that did not step.
         """
+        check_state(state, RewardNormalizerState)
         envs = leading_shape("state", state.returns, state.moments.mean.high)
         return self._update(state, *self._validate_step(state.returns, envs, rewards, done, mask))
 
     def normalize(self, state: RewardNormalizerState, rewards: Any) -> jax.Array:
         """`clip(rewards / max(std, 1e-8))`, for rewards `[*B, *R]` with any leading axes."""
+        check_state(state, RewardNormalizerState)
         rewards, like = as_array("rewards", rewards), state.moments.mean.high
         return self._normalize(
             state, validate("rewards", rewards, like, leading_shape("rewards", rewards, like))
@@ -189,10 +187,12 @@ class EpisodeTracker(RewardStream):
         self, state: EpisodeTrackerState, rewards: Any, *, done: Any, mask: Any = None
     ) -> EpisodeTrackerState:
         """Takes in one step, with the arguments of `RewardNormalizer.update`."""
+        check_state(state, EpisodeTrackerState)
         return _track(state, *self._validate_step(state.total.high, state.length.shape, rewards, done, mask))
 
     def read(self, state: EpisodeTrackerState) -> EpisodeStats:
         """Each environment's last finished episode, and how many it has finished."""
+        check_state(state, EpisodeTrackerState)
         # Copies, so that they outlive a donation of the state.
         stats: EpisodeStats = jax.tree.map(jnp.array, state.finished)
         return stats

@@ -8,10 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.loops import widen
 from jaxreplay.node import Node
 from jaxreplay.settings import Scalar, Settings, check_number, check_size
-from jaxreplay.transforms.common import allow_large_count, compiled, float_dtype
-from jaxreplay.transforms.moments import Moments, Sum, per_row
+from jaxreplay.transforms.common import allow_large_count, check_made_with, check_state, compiled, float_dtype
+from jaxreplay.transforms.moments import Moments, Sum
 from jaxreplay.validation import PyTree, Shape, leading_shape, spec_of, validate, validate_flags
 
 
@@ -102,10 +103,12 @@ class RunningStandardization(Standardizer):
 
     def mean(self, state: StandardizationState) -> PyTree:
         """The mean, shaped like the example."""
+        check_state(state, StandardizationState)
         return _map_nodes(lambda moments: moments.mean.value, state.moments)
 
     def std(self, state: StandardizationState) -> PyTree:
         """The standard deviation, shaped like the example. It is 0 for a constant feature."""
+        check_state(state, StandardizationState)
         return _map_nodes(_std, state.moments)
 
 
@@ -136,11 +139,13 @@ class RunningExpWeightedAverage(Settings, leaves=("rate",)):
         self, state: ExpWeightedAverageState, x: PyTree, *, mask: Any = None, axis_name: Any = None
     ) -> ExpWeightedAverageState:
         """As `RunningStandardization.update`. Rows count in row-major order, device after device."""
+        check_state(state, ExpWeightedAverageState)
         like = _map_nodes(lambda mean: mean.high, state.means)
         return self._update(state, *validate_batch(x, mask, like), axis_name)
 
     def mean(self, state: ExpWeightedAverageState) -> PyTree:
         """The average, shaped like the first value."""
+        check_state(state, ExpWeightedAverageState)
         return _map_nodes(lambda mean: mean.value, state.means)
 
     @compiled
@@ -153,8 +158,8 @@ class RunningExpWeightedAverage(Settings, leaves=("rate",)):
             rate = jnp.asarray(self.rate, rows.dtype)
             # (1 - rate) ** later, without rounding a small rate away.
             kept = jnp.exp(jax.scipy.special.xlog1py(later.astype(rate.dtype), -rate))
-            gaps = jnp.where(per_row(mask, rows), mean.distance_to(rows), 0)
-            return mean.add((per_row(rate * kept, rows) * gaps).sum(0))
+            gaps = jnp.where(widen(mask, rows), mean.distance_to(rows), 0)
+            return mean.add((widen(rate * kept, rows) * gaps).sum(0))
 
         return ExpWeightedAverageState(jax.tree.map(average, rows, state.means))
 
@@ -199,11 +204,10 @@ class RunningAveragedWindow(Settings):
         return jax.tree.map(lambda rows: rows.sum(0) / state.size.astype(rows.dtype), state.rows)
 
     def _row_spec(self, state: AveragedWindowState) -> PyTree:
+        check_state(state, AveragedWindowState)
         for rows in jax.tree.leaves(state.rows):
-            if len(rows) != self.window:
-                raise ValueError(
-                    f"window: the state was made with {len(rows)}, got {self.window}. Call init again."
-                )
+            stacked = rows.shape[: state.size.ndim + 1]
+            check_made_with("window", stacked if state.size.ndim else stacked[0], self.window)
         return jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype), state.rows)
 
     @compiled
@@ -228,6 +232,7 @@ def float_spec(name: str, example: PyTree) -> PyTree:
 
 def means_of(state: StandardizationState) -> PyTree:
     """The state's own arrays of means, which have the shapes and dtypes that an item must have."""
+    check_state(state, StandardizationState)
     return _map_nodes(lambda moments: moments.mean.high, state.moments)
 
 

@@ -59,6 +59,11 @@ class Cells(Node):
             inside &= part < size
         return inside
 
+    def padded(self) -> "Cells":
+        """The same visits along one axis, `[prod(V) + 1]`, after a first one that is outside the table."""
+        parts = (jnp.broadcast_to(part, self.shape).ravel() for part in self._safe_index)
+        return Cells(tuple(jnp.pad(part, (1, 0), constant_values=-1) for part in parts), self.table_shape)
+
     def get(self, tables: PyTree) -> PyTree:
         return jax.tree.map(lambda table: table.at[self._safe_index].get(mode="fill", fill_value=0), tables)
 
@@ -77,15 +82,6 @@ class Cells(Node):
         # Indexing would wrap a negative or very wide index into the table, so those go just past its end.
         parts = zip((jnp.asarray(part, int) for part in self.index), self.table_shape, strict=True)
         return tuple(jnp.where((part >= 0) & (part < size), part, size) for part, size in parts)
-
-
-def check_table(name: str, table: Any, shape: Shape) -> None:
-    """Requires a table made for the setting `shape`."""
-    if table.shape != shape:
-        raise ValueError(
-            f"{name}: expected a table of shape {shape}, got shape {table.shape}. "
-            "Pass what this object's init made, and use jax.vmap for several."
-        )
 
 
 def _validate_axis(name: str, part: Any, size: int) -> Any:

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.settings import Scalar, Settings, check_choice, check_number
-from jaxreplay.transforms.common import compiled, default_float
-from jaxreplay.transforms.tables import Cells, Index, as_shape, check_table
+from jaxreplay.transforms.common import check_made_with, compiled, default_float
+from jaxreplay.transforms.tables import Cells, Index, as_shape
 from jaxreplay.validation import Shape, as_array, validate_flags
 
 
@@ -62,7 +62,7 @@ class EligibilityTrace(Settings):
 
     def _validate(self, table: Any) -> jax.Array:
         table = as_array("table", table)
-        check_table("table", table, self.shape)
+        check_made_with("shape", table.shape, self.shape)
         if not jnp.issubdtype(table.dtype, jnp.floating):
             raise TypeError(f"table: expected floats, got dtype {table.dtype}. Start from what init made.")
         return jnp.asarray(table)

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jaxreplay.loops import repeat
 from jaxreplay.node import Node
 from jaxreplay.settings import Scalar, check_choice, check_number, check_size
-from jaxreplay.transforms.common import compiled, default_float, in_dtype
+from jaxreplay.transforms.common import check_made_with, compiled, default_float, in_dtype
 from jaxreplay.transforms.moments import Moments, Sum
 from jaxreplay.transforms.parameters import TableParameter
-from jaxreplay.transforms.tables import Cells, Index, check_table
+from jaxreplay.transforms.tables import Cells, Index
 from jaxreplay.validation import Shape, as_array, validate_array
 
 
@@ -70,6 +70,8 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
     tol: Scalar = 1.0
     shape: Shape = ()
 
+    _state_type = VarianceParameterState
+
     def __post_init__(self) -> None:
         super().__post_init__()
         check_number("value", self.value, ends="()")
@@ -102,10 +104,10 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
             target: `[*V]`, what each visit's estimate is moved towards.
             factor: A scalar or `[*V]`, whatever else multiplies the value in that move.
         """
-        check_table("state", state.weight, self.shape)
-        window = None if isinstance(state.targets, tuple) else state.targets.shape[-1]
-        if window != self.window:
-            raise ValueError(f"window: the state was made with {window}, got {self.window}. Call init again.")
+        self._check(state)
+        check_made_with(
+            "window", None if isinstance(state.targets, tuple) else state.targets.shape[-1], self.window
+        )
         cells, dtype = Cells.validate(index, self.shape), state.weight.dtype
         target = validate_array("target", target, cells.shape, dtype)
         factor = as_array("factor", factor)
@@ -124,16 +126,24 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
         self, state: VarianceParameterState, cells: Cells, target: jax.Array, factor: jax.Array
     ) -> VarianceParameterState:
         cast = in_dtype(self, target.dtype)
-        visits = jax.tree.map(
-            lambda leaf: jnp.broadcast_to(leaf, cells.shape).ravel(), (cells, target, factor)
-        )
+        if not self.shape:
+            visited: VarianceParameterState = cast._visit(state, target, factor)
+            return visited
+        inputs = [jnp.pad(jnp.broadcast_to(x, cells.shape).ravel(), (1, 0)) for x in (target, factor)]
+        cells = cells.padded()
 
-        def visit(i: Any, state: VarianceParameterState) -> Any:
-            cell, target, factor = jax.tree.map(lambda leaf: leaf[i], visits)
-            return cell.set(state, cast._visit(cell.get(state), target, factor))
+        def cell_at(i: Any) -> Any:
+            return jax.tree.map(lambda part: part[i], cells)
 
-        # A visit depends on the earlier ones to its cell, so duplicates cannot be done side by side.
-        return repeat(target.size, visit, state, (cast, visits)) if target.size else state
+        # A visit depends on the earlier ones to its cell, so they take turns. Each trip writes one cell
+        # and then reads the next trip's, because XLA copies a table that is read before it is written.
+        def visit(i: jax.Array, carry: Any) -> Any:
+            table, cell = carry
+            table = cell_at(i).set(table, cast._visit(cell, *(x[i] for x in inputs)))
+            return table, cell_at(i + 1).get(table)
+
+        blank = jax.tree.map(jnp.zeros_like, cell_at(0).get(state))
+        return repeat(target.size + 1, visit, (state, blank), (cast, cells, inputs))[0]
 
     def _visit(self, cell: VarianceParameterState, target: jax.Array, factor: jax.Array) -> Any:
         """The state of one cell after one more target."""
