@@ -7,7 +7,7 @@ Ends are selected on, never multiplied by, so that not even NaN crosses one.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,16 +18,15 @@ from jaxreplay.returns.steps import Steps
 Terms = Callable[[Steps], tuple[jax.Array, jax.Array]]
 """Gives `offset` and a `factor` that is 0 at the ends. Elementwise: it takes one row or all."""
 
-WIDE_ROW = 256  # elements; from here on a CPU waits for memory rather than for the previous row
-
 
 def accumulate(terms: Terms, steps: Steps) -> jax.Array:
-    """Solves the recurrence, in the form that suits the platform and the width of a row."""
-    if len(steps.rewards) < 2:
+    """Solves the recurrence, in the form that suits the platform."""
+    length, size = len(steps.rewards), steps.rewards.size
+    if length < 2:
         return terms(steps)[0]
     on_cpu: Callable[[Steps], jax.Array] = functools.partial(by_scan, terms)
-    if steps.rewards.size >= WIDE_ROW * len(steps.rewards):
-        # Differentiated as it stands, each row's read of the output would cost a pass over all of it.
+    # With wide rows that outgrow its cache, a CPU waits for memory rather than for the previous row.
+    if size >= max(2**18, 128 * length):
         on_cpu = _with_derivative_of(on_cpu, functools.partial(in_place, terms))
     result: jax.Array = jax.lax.platform_dependent(
         steps, cpu=on_cpu, default=functools.partial(by_doubling, terms)
@@ -36,7 +35,7 @@ def accumulate(terms: Terms, steps: Steps) -> jax.Array:
 
 
 def by_scan(terms: Terms, steps: Steps) -> jax.Array:
-    """One loop trip a row, with all the arithmetic inside it: no intermediate array is written."""
+    """One trip a row, with all the arithmetic inside it, so that no intermediate array is written."""
 
     def step(following: jax.Array, sliced: Steps) -> tuple[jax.Array, jax.Array]:
         row = jax.tree.map(lambda whole, part: whole if part is None else part, steps, sliced)
@@ -52,14 +51,16 @@ def by_scan(terms: Terms, steps: Steps) -> jax.Array:
 def in_place(terms: Terms, steps: Steps) -> jax.Array:
     """Writes all offsets in one forward pass, then adds each row to the one before it.
 
-    The loop, which walks against the direction of prefetching, is left with few arrays to read.
+    That leaves few arrays to the loop, which walks against the direction of prefetching. It does
+    not suit reverse mode, where each read of a row would cost a pass over its whole array.
     """
 
     def step(trip: jax.Array, x: jax.Array) -> jax.Array:
         t = len(x) - 2 - trip
         row = jax.tree.map(lambda leaf: _row(leaf, t) if leaf.ndim else leaf, steps)
         value = _row(x, t) + terms(row)[1] * row.inside(_row(x, t + 1))
-        return jax.lax.dynamic_update_index_in_dim(x, value, t, 0, allow_negative_indices=False)
+        x = jax.lax.dynamic_update_index_in_dim(x, value, t, 0, allow_negative_indices=False)
+        return x
 
     return repeat(len(steps.rewards) - 1, step, terms(steps)[0], steps)
 
@@ -69,9 +70,12 @@ def by_doubling(terms: Terms, steps: Steps) -> jax.Array:
 
     It is a loop because `lax.associative_scan` unrolls, and so compiles for longer as T grows.
     """
-    trips = (len(steps.rewards) - 1).bit_length()
-    spans = _Spans(*terms(steps), steps.ends)
-    return repeat(trips, lambda trip, spans: spans.doubled(1 << trip), spans, steps).offset
+
+    def step(spans: _Spans, trip: jax.Array) -> tuple[_Spans, None]:
+        return spans.doubled(1 << trip), None
+
+    spans = varying_like(_Spans(*terms(steps), steps.ends), steps)
+    return jax.lax.scan(step, spans, _doublings(len(steps.rewards)))[0].offset
 
 
 def accumulate_window(steps: Steps, last: jax.Array) -> jax.Array:
@@ -86,16 +90,19 @@ def accumulate_window(steps: Steps, last: jax.Array) -> jax.Array:
     count = jnp.clip(steps.window, 1, length) - 1
     spans = _Spans(jnp.where(steps.ends, last, steps.rewards), steps.inside(steps.gamma), steps.ends)
 
-    def run(spans: _Spans, last: jax.Array, count: jax.Array, trips: Any = None) -> jax.Array:
-        def step(trip: jax.Array, carry: tuple[_Spans, jax.Array]) -> tuple[_Spans, jax.Array]:
-            (spans, x), span = carry, 1 << trip
-            return spans.doubled(span), jnp.where(count & span != 0, spans.before(x, span), x)
+    def step(trip: jax.Array, carry: _Window) -> _Window:
+        (spans, x, count), span = carry, 1 << trip
+        return spans.doubled(span), jnp.where(count & span != 0, spans.before(x, span), x), count
 
-        return repeat(trips or 32 - jax.lax.clz(count), step, (spans, last), count)[1]
+    def to_highest_bit(start: _Window) -> jax.Array:
+        x: jax.Array = jax.lax.fori_loop(jnp.int32(0), 32 - jax.lax.clz(start[2]), step, start)[1]
+        return x
 
-    # Reverse mode needs a fixed number of trips; otherwise the loop stops at the count's highest bit.
-    all_trips = functools.partial(run, trips=(length - 1).bit_length())
-    return _with_derivative_of(all_trips, run)(spans, last, count)
+    def all_bits(start: _Window) -> jax.Array:
+        return jax.lax.scan(lambda carry, trip: (step(trip, carry), None), start, _doublings(length))[0][1]
+
+    # Reverse mode needs a number of trips that is known while tracing.
+    return _with_derivative_of(all_bits, to_highest_bit)(varying_like((spans, last, count), steps))
 
 
 class _Spans(NamedTuple):
@@ -117,8 +124,16 @@ class _Spans(NamedTuple):
         return _Spans(self.before(self.offset, span), self.factor * self.ahead(self.factor, span), ends)
 
 
+_Window = tuple[_Spans, jax.Array, jax.Array]  # the spans, the sums so far, and how many rewards to add
+
+
+def _doublings(length: int) -> jax.Array:
+    return jnp.arange((length - 1).bit_length(), dtype=jnp.int32)
+
+
 def _row(x: jax.Array, t: jax.Array) -> jax.Array:
-    return jax.lax.dynamic_index_in_dim(x, t, keepdims=False, allow_negative_indices=False)
+    row: jax.Array = jax.lax.dynamic_index_in_dim(x, t, keepdims=False, allow_negative_indices=False)
+    return row
 
 
 def _with_derivative_of(

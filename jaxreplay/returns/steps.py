@@ -29,8 +29,7 @@ class Steps(Node):
 
     rewards: jax.Array
     terminated: jax.Array
-    truncated: Any = np.False_
-    cut: Any = np.False_  # the data stops here: the last row, or the one before a masked row
+    truncated: Any = np.False_  # for an estimator, also the last row and those before masked ones
     values: Any = None
     next_values: Any = None
     next_q: Any = None
@@ -44,7 +43,7 @@ class Steps(Node):
     @property
     def ends(self) -> jax.Array:
         """Where nothing of the following row may be read."""
-        return jnp.logical_or(self.terminated, self.truncated | self.cut)
+        return jnp.logical_or(self.terminated, self.truncated)
 
     def inside(self, x: jax.Array) -> jax.Array:
         """`x`, with 0 at the ends.
@@ -98,11 +97,19 @@ def _run(
         steps = dataclasses.replace(steps, terminated=steps.terminated | ~mask)
     if axis is None:
         return estimator(steps)
-    length = len(steps.rewards)
-    cut = jnp.expand_dims(jnp.arange(length) == length - 1, range(1, rank))
+    result = estimator(dataclasses.replace(steps, truncated=_truncate_where_data_stops(steps, mask)))
+    return jax.tree.map(lambda x: jnp.moveaxis(x, 0, axis), result)
+
+
+def _truncate_where_data_stops(steps: Steps, mask: Any) -> jax.Array:
+    shape = steps.terminated.shape
+    early = jnp.broadcast_to(steps.truncated, shape)[:-1]
     if mask is not None:
-        cut |= ~jnp.roll(mask, -1, axis=0)
-    return jax.tree.map(lambda x: jnp.moveaxis(x, 0, axis), estimator(dataclasses.replace(steps, cut=cut)))
+        early |= ~mask[1:]
+    # Under vmap, `.at[-1].set` and `concatenate` would transpose the flags; `pad` keeps their layout.
+    return jax.lax.pad(
+        early, True, [(0, size - have, 0) for size, have in zip(shape, early.shape, strict=True)]
+    )
 
 
 def _blank(x: jax.Array, mask: jax.Array) -> jax.Array:
