@@ -30,9 +30,7 @@ def repeat(trips: int, body: Callable[[jax.Array, Carry], Carry], carry: Carry, 
     return result
 
 
-def read_first(
-    read: Callable[[jax.Array], Result], index: jax.Array, inputs: PyTree
-) -> tuple[Result, jax.Array]:
+def read_first(read: Callable[[jax.Array], Result], index: jax.Array, inputs: PyTree) -> tuple[Result, jax.Array]:
     """Returns `read(index)`, and `index` again in a form that XLA cannot compute before that read.
 
     XLA copies an array when it cannot prove that a read of it precedes a write. It can for a write

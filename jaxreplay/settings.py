@@ -65,9 +65,7 @@ def check_count(name: str, value: Any, minimum: int = 1) -> None:
         raise ValueError(f"{name}: expected at least {minimum} and less than 2**31, got {value}.")
 
 
-def check_number(
-    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, ends: str = "[]"
-) -> None:
+def check_number(name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, ends: str = "[]") -> None:
     """Requires a real scalar, which may be traced, between `low` and `high`.
 
     `ends` says which bounds belong to the interval: "[]", "[)", "(]" or "()". NaN never passes.
@@ -94,6 +92,4 @@ def _check_scalar(name: str, value: Any, expected: str, *kinds: Any) -> None:
     if not (numeric and any(jnp.issubdtype(dtype, kind) for kind in kinds)):
         raise TypeError(f"{name}: expected {expected}, got {value!r}.")
     if np.shape(value):
-        raise ValueError(
-            f"{name}: expected a scalar, got shape {np.shape(value)}. Sweep several values with jax.vmap."
-        )
+        raise ValueError(f"{name}: expected a scalar, got shape {np.shape(value)}. Sweep several values with jax.vmap.")

@@ -35,10 +35,7 @@ def validate(name: str, value: PyTree, like: PyTree, leading: Shape = ()) -> PyT
         like: A pytree whose leaves have a `shape` and a `dtype`.
         leading: The axes that each leaf of `value` has in front of those of `like`.
     """
-    leaves = [
-        _cast(path, leaf, (*leading, *spec.shape), spec.dtype)
-        for path, leaf, spec in _pair(name, value, like)
-    ]
+    leaves = [_cast(path, leaf, (*leading, *spec.shape), spec.dtype) for path, leaf, spec in _pair(name, value, like)]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
@@ -73,9 +70,7 @@ def validate_flags(name: str, value: Any, shape: Shape) -> Any:
     if is_concrete(value):
         value = np.asarray(value)
         if (others := value[(value != 0) & (value != 1)]).size:
-            raise ValueError(
-                f"{name}: expected only 0 or 1, got {others[0]}. Pass a comparison, as in x > 0."
-            )
+            raise ValueError(f"{name}: expected only 0 or 1, got {others[0]}. Pass a comparison, as in x > 0.")
     return value != 0
 
 
@@ -100,9 +95,7 @@ def _as_leaf(path: str, leaf: Any) -> Any:
     if isinstance(leaf, _LEAF_TYPES) and _kind((array := np.asarray(leaf)).dtype) is not None:
         return array
     got = f"dtype {leaf.dtype}" if isinstance(leaf, np.ndarray) else type(leaf).__name__
-    raise TypeError(
-        f"{path}: expected a numeric array or scalar, got {got}. Convert it to one or leave it out."
-    )
+    raise TypeError(f"{path}: expected a numeric array or scalar, got {got}. Convert it to one or leave it out.")
 
 
 def _kind(dtype: Any) -> int | None:

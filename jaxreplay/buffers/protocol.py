@@ -10,9 +10,9 @@ import numpy as np
 from jaxreplay.buffers.batch import NotEnoughData
 from jaxreplay.buffers.core import BatchT, Core
 from jaxreplay.buffers.state import BufferState, check_state
-from jaxreplay.storage.ring import check_slots
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.settings import Scalar, check_choice, check_count, check_number, check_size, is_concrete
+from jaxreplay.storage.ring import check_slots
 from jaxreplay.validation import PyTree, Shape, as_array, spec_of, validate_array, validate_flags
 
 

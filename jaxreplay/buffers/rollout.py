@@ -183,13 +183,20 @@ class RolloutBuffer(Settings):
         step, env = (jnp.broadcast_to(index, mask.shape).ravel() for index in (step, env))
         inside = (step >= 0) & (step < grid.rows) & (env >= 0) & (env < self._envs)
         place = Place(jnp.where(inside, step, 0), jnp.where(inside, env, 0), inside)
-        taken, row = read_first(lambda row: state.written.read(grid, place._replace(row=row)), place.row, (state, place))
+        taken, row = read_first(
+            lambda row: state.written.read(grid, place._replace(row=row)), place.row, (state, place)
+        )
         place = Place(row, place.env, inside & ~taken & _first_of_equals(jnp.where(inside, grid.slot(place), -1)))
         return step, env, place, ~place.valid
 
     @jax.jit
     def _write(
-        self, state: RolloutState, data: PyTree, step: jax.Array | None, env: jax.Array | None, mask: jax.Array
+        self,
+        state: RolloutState,
+        data: PyTree,
+        step: jax.Array | None,
+        env: jax.Array | None,
+        mask: jax.Array,
     ) -> RolloutState:
         if not mask.size:
             return state

@@ -80,6 +80,9 @@ def read_sequences(state: BufferState, first_step: Place, batch: Batch) -> Seque
     if boundary == "pad":
         window, lengths = steps.until_end(first_step, length)
     else:
-        window, lengths = steps.ring.window(first_step, 0, length), first_step.valid.astype(jnp.int32) * length
+        window, lengths = (
+            steps.ring.window(first_step, 0, length),
+            first_step.valid.astype(jnp.int32) * length,
+        )
     fields = vars(batch) | {"data": steps.read(window, window)}
     return SequenceBatch(**fields, mask=jnp.broadcast_to(window.valid, window.row.shape), lengths=lengths)

@@ -63,7 +63,9 @@ class StreamBuffer(Buffer[BatchT]):
         step = state.store.ring.first(self._rows)
         item = self._item_named_by(state, step)
         batch = self._describe(state, item).replace(
-            data=state.store.read(step, step, stacked=False), weights=step.valid.astype(jnp.float32), valid=step.valid
+            data=state.store.read(step, step, stacked=False),
+            weights=step.valid.astype(jnp.float32),
+            valid=step.valid,
         )
         by_env: Batch = self._by_env(self._annotate(batch))
         return by_env

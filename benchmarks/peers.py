@@ -1,0 +1,115 @@
+"""The same steps on flashbax, and the floor: a bare write and gather of the same bytes."""
+
+import warnings
+
+import flashbax
+import jax
+import jax.numpy as jnp
+
+from benchmarks.workloads import ALPHA, BETA, EPSILON, GAMMA, Workload, example, fill, td_errors
+
+
+def flashbax_step(w: Workload, *, keep_next_obs: bool):
+    """A step of add, sample, glue and update, and a full state for it.
+
+    Without `keep_next_obs` the successor is the next step's `obs`, as flashbax's own flat buffer has it.
+    That stores half as much, and is wrong at a truncation.
+    """
+    fields = ["obs", "action", "reward", "terminated", "truncated", *["next_obs"] * keep_next_obs]
+    span = (w.length or w.n_step + w.stack - 1) + (not keep_next_obs)
+    settings = {
+        "add_batch_size": w.envs,
+        "sample_batch_size": w.batch,
+        "sample_sequence_length": span,
+        "period": 1,
+    }
+    settings |= {"min_length_time_axis": span, "max_length_time_axis": w.rows}
+    with warnings.catch_warnings(action="ignore"):
+        if w.prioritized:
+            device = jax.default_backend()
+            buffer = flashbax.make_prioritised_trajectory_buffer(**settings, priority_exponent=ALPHA, device=device)
+        else:
+            buffer = flashbax.make_trajectory_buffer(**settings)
+
+    def extend(state, steps):
+        return buffer.add(state, {name: getattr(steps, name).swapaxes(0, 1) for name in fields})
+
+    def step(state, inputs):
+        state = extend(state, jax.tree.map(lambda leaf: leaf[None], inputs[0]))
+        sample = buffer.sample(state, inputs[1])
+        batch = (sequences if w.length else transitions)(w, sample.experience)
+        if w.prioritized:
+            batch |= {"ids": sample.indices, "weights": weights(sample.probabilities)}
+            errors = td_errors(batch["obs"], batch["reward"], batch["next_obs"])
+            state = buffer.set_priorities(state, sample.indices, jnp.abs(errors) + EPSILON)
+        return state, batch
+
+    state = buffer.init({name: getattr(example(w), name) for name in fields})
+    return step, fill(extend, jax.tree.map(lambda leaf: jnp.array(leaf, leaf.dtype), state), w)
+
+
+def weights(probabilities):
+    """flashbax can return rows of probability 0, which must not count."""
+    raw = jnp.where(probabilities > 0, probabilities**-BETA, 0)
+    return raw / raw.max()
+
+
+def sequences(w: Workload, window):
+    if "next_obs" in window:
+        return dict(window)
+    return {name: leaf[:, :-1] for name, leaf in window.items()} | {"next_obs": window["obs"][:, 1:]}
+
+
+def transitions(w: Workload, window):
+    """N-step sums and frame stacks from windows of `[B, span]` that start `stack - 1` steps early."""
+    first, n, rows = w.stack - 1, w.n_step, jnp.arange(w.batch)
+    ended = window["terminated"] | window["truncated"]
+    offsets = jnp.arange(n)
+    taken = jnp.where(ended[:, first : first + n], offsets, n - 1).min(1)  # steps after the first
+
+    def at_last(leaf, later=0):
+        return leaf[:, first + later] if n == 1 else leaf[rows, first + later + taken]
+
+    powers = GAMMA ** jnp.arange(n + 1)
+    rewards = jnp.where(offsets <= taken[:, None], window["reward"][:, first : first + n] * powers[:n], 0)
+    batch = {name: at_last(window[name]) for name in ("terminated", "truncated")}
+    batch |= {"action": window["action"][:, first], "reward": rewards.sum(1)}
+    batch["discount"] = jnp.where(batch["terminated"], 0, powers[taken + 1])
+    if w.stack == 1:
+        next_obs = at_last(window["next_obs"]) if "next_obs" in window else at_last(window["obs"], 1)
+        return batch | {"obs": window["obs"][:, 0], "next_obs": next_obs}
+
+    began = jnp.where(ended[:, :first], jnp.arange(1, w.stack), 0).max(1)[:, None]
+    now = jnp.arange(w.stack)[None]
+    later = now + taken[:, None] + 1
+    shape = (w.batch, w.stack) + (1,) * len(w.obs_shape)
+    return batch | {
+        "obs": jnp.where((now >= began).reshape(shape), window["obs"][:, : w.stack], 0),
+        "next_obs": jnp.where((later >= began).reshape(shape), window["obs"][rows[:, None], later], 0),
+    }
+
+
+def floor_step(w: Workload):
+    """Writes each step to the next row, and gathers a batch's bytes from rows that cost nothing to choose."""
+    fields = ["obs", "action", "reward", "terminated", *["next_obs"] * (w.stack == 1)]
+
+    def step(state, inputs):
+        (store, row), words = state, jax.random.key_data(inputs[1])
+        store = {
+            name: jax.lax.dynamic_update_slice_in_dim(leaf, getattr(inputs[0], name), row * w.envs, 0)
+            for name, leaf in store.items()
+        }
+        starts = (jnp.arange(w.batch, dtype=jnp.uint32) * (words[0] | 1) + words[1] + row * 7919) % w.capacity
+
+        def gather(name, start, count):
+            slots = (starts[:, None] + start + jnp.arange(count, dtype=jnp.uint32)) % w.capacity
+            return store[name].at[jax.lax.optimization_barrier(slots)].get(mode="promise_in_bounds")
+
+        batch = {name: gather(name, 0, w.length or (w.stack if name == "obs" else 1)) for name in fields}
+        if w.stack > 1:
+            batch["next_obs"] = gather("obs", w.n_step, w.stack)
+        return (store, (row + 1) % w.rows), batch
+
+    leaves = {name: getattr(example(w), name) for name in fields}
+    store = {name: jnp.ones((w.capacity, *leaf.shape), leaf.dtype) for name, leaf in leaves.items()}
+    return step, (store, jnp.uint32(0))

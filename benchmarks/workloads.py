@@ -1,0 +1,98 @@
+"""The workloads, the steps that they feed to every contender, and jaxreplay's side of each."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxreplay as jxr
+
+GAMMA, ALPHA, BETA, EPSILON = 0.99, 0.6, 0.4, 1e-6
+STEPS = 64  # in one compiled call
+ENDING = 1 / 500  # the chance that a step terminates, and again that it is truncated
+
+
+@dataclasses.dataclass(frozen=True)
+class Workload:
+    prioritized: bool = False
+    obs_shape: tuple[int, ...] = (32,)
+    obs_dtype: str = "float32"
+    capacity: int = 2**20
+    envs: int = 64
+    batch: int = 256
+    n_step: int = 1
+    stack: int = 1  # above 1, also compact
+    length: int | None = None  # of sequences
+
+    @property
+    def rows(self) -> int:
+        return self.capacity // self.envs
+
+
+WORKLOADS = {
+    "uniform": Workload(),
+    "prioritized": Workload(prioritized=True),
+    "prioritized n-step": Workload(prioritized=True, n_step=3),
+    "Rainbow, compact": Workload(True, (84, 84), "uint8", 2**16, envs=8, batch=32, n_step=3, stack=4),
+    "sequences, uniform": Workload(length=64, batch=32),
+    "sequences, prioritized": Workload(prioritized=True, length=64, batch=32),
+}
+
+
+def make_steps(w: Workload, count: int) -> jxr.Transition:
+    """`[count, envs]` steps that follow each other, also from the last to the first."""
+    rng, leading = np.random.default_rng(0), (count, w.envs)
+    obs, final = rng.integers(0, 256, (2, *leading, *w.obs_shape), np.uint8).astype(w.obs_dtype)
+    terminated, truncated = rng.random((2, *leading)) < ENDING
+    ended = (terminated | truncated).reshape(leading + (1,) * len(w.obs_shape))
+    action, reward = rng.integers(0, 4, leading, np.int32), rng.standard_normal(leading, np.float32)
+    next_obs = np.where(ended, final, np.roll(obs, -1, 0))
+    return jax.device_put(jxr.Transition(obs, action, reward, next_obs, terminated=terminated, truncated=truncated))
+
+
+def make_inputs(w: Workload):
+    return make_steps(w, STEPS), jax.random.split(jax.random.key(0), STEPS)
+
+
+def fill(extend, state, w: Workload):
+    """The state after more steps than it holds, from `extend(state, steps of [T, envs])`."""
+    count = min(w.rows // 2, max(STEPS, 2**20 // w.envs // int(np.prod(w.obs_shape))))
+    steps, extend = make_steps(w, count), jax.jit(extend, donate_argnums=0)
+    for _ in range(w.rows // count + 2):
+        state = extend(state, steps)
+    return state
+
+
+def td_errors(obs, reward, next_obs):
+    """A stand-in for a learner: one number for each row that depends on its data."""
+    obs, reward, next_obs = (
+        x[(slice(None), *[-1] * (x.ndim - 1))].astype(jnp.float32) for x in (obs, reward, next_obs)
+    )
+    return reward + (next_obs - obs) / 256
+
+
+def make_buffer(w: Workload, **sampler_settings) -> jxr.Buffer:
+    sampler = jxr.Prioritized(ALPHA, BETA, EPSILON, **sampler_settings) if w.prioritized else jxr.Uniform()
+    shared = {"num_envs": w.envs, "frame_stack": w.stack, "compact": w.stack > 1, "sampler": sampler}
+    if w.length:
+        return jxr.SequenceBuffer(w.capacity, w.length, boundary="cross", **shared)
+    return jxr.TransitionBuffer(w.capacity, n_step=w.n_step, gamma=GAMMA, **shared)
+
+
+def example(w: Workload) -> jxr.Transition:
+    return jax.tree.map(lambda leaf: leaf[0, 0], make_steps(w, 1))
+
+
+def ours(w: Workload, buffer=None, sample=None):
+    """A step of add, sample and update, and a full state for it."""
+    buffer = buffer or make_buffer(w)
+    sample = sample or (lambda state, key: buffer.sample(state, key, w.batch))
+
+    def step(state, inputs):
+        state = buffer.add(state, inputs[0])
+        batch = sample(state, inputs[1])
+        errors = td_errors(batch.data.obs, batch.data.reward, batch.data.next_obs)
+        return buffer.update_priorities(state, batch.ids, errors), batch
+
+    return step, fill(buffer.extend, buffer.init(example(w)), w)

@@ -1,0 +1,219 @@
+"""Random histories of every operation, compared after each with the list models."""
+
+import itertools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxreplay as jxr
+from jaxreplay.storage.ring import Ring
+from tests.buffers.model import Step, StreamModel
+
+EXAMPLE = jxr.Transition(0.0, 0, 0.0, 0.0, terminated=False, truncated=False, extras=0)
+HISTORY = jxr.Prioritized(alpha=0.5, beta=0.7, epsilon=0.25)
+BUFFER = jxr.Prioritized(alpha=1.0, beta=1.0, epsilon=0.0, max_over="buffer")
+BUFFERS = {
+    "transition": jxr.TransitionBuffer(14, num_envs=3, sampler=HISTORY),
+    "n-step-stacked": jxr.TransitionBuffer(7, n_step=3, gamma=0.5, frame_stack=3),
+    "n-step-tight": jxr.TransitionBuffer(6, n_step=3, gamma=0.5, num_envs=2, sampler=BUFFER),
+    "rainbow": jxr.TransitionBuffer(24, n_step=2, num_envs=2, frame_stack=4, compact=True, sampler=HISTORY),
+    "compact-tight": jxr.TransitionBuffer(4, num_envs=2, compact=True, sampler=HISTORY),
+    "pad": jxr.SequenceBuffer(42, 7, num_envs=2, frame_stack=2, sampler=HISTORY),
+    "pad-strided": jxr.SequenceBuffer(26, 4, stride=3, num_envs=2, frame_stack=2, compact=True, sampler=HISTORY),
+    "inside": jxr.SequenceBuffer(16, 3, boundary="inside", num_envs=2, sampler=BUFFER),
+    "inside-sparse": jxr.SequenceBuffer(9, 2, stride=3, boundary="inside"),
+    "cross": jxr.SequenceBuffer(12, 3, boundary="cross", num_envs=2, frame_stack=3),
+    "cross-strided": jxr.SequenceBuffer(11, 5, stride=2, boundary="cross", sampler=HISTORY),
+    "episode": jxr.EpisodeBuffer(22, 4, gamma=0.5, horizon=2, num_envs=2, frame_stack=3, sampler=HISTORY),
+    "episode-compact": jxr.EpisodeBuffer(7, 3, gamma=0.9, compact=True),
+}
+
+
+def near_the_wrap(state):
+    """An empty state as it would be after almost 2^32 additions."""
+
+    def wind(node):
+        return node.replace(lap=jnp.full_like(node.lap, node.laps - 2)) if isinstance(node, Ring) else node
+
+    return jax.tree.map(wind, state, is_leaf=lambda node: isinstance(node, Ring))
+
+
+def check_row(batch, index, expected):
+    fields = vars(batch.data) | vars(batch)
+    for name, value in expected.items():
+        got = fields[name][index]
+        assert got.shape == np.shape(value), name
+        assert np.allclose(got, value, rtol=1e-5, atol=1e-6), f"{name}: {got} is not {value}"
+
+
+def check_rows(batch, env, expected):
+    """One environment's rows are the expected ones, and after those all zeros."""
+    if batch.valid.ndim == 2:
+        batch = batch[:, env]
+    assert batch.valid.tolist() == [row < len(expected) for row in range(len(batch.valid))]
+    for index, row in enumerate(expected):
+        check_row(batch, index, row)
+    assert not any(leaf[len(expected) :].any() for leaf in jax.tree.leaves(batch.replace(ids=None)))
+    return batch.ids[: len(expected)].tolist()
+
+
+class Run:
+    """Drives a buffer and its model alike."""
+
+    def __init__(self, buffer):
+        self.buffer, self.shape = buffer, (buffer.num_envs,) if buffer.num_envs else ()
+        self.add, self.extend, self.look = jax.jit(buffer.add), jax.jit(buffer.extend), jax.jit(self._look)
+
+    def start(self, seed):
+        self.rng, self.model = np.random.default_rng(seed), StreamModel(self.buffer)
+        self.state = self.buffer.init(EXAMPLE)
+        self.state = near_the_wrap(self.state) if seed % 2 else self.state
+        self.counter, self.named = itertools.count(1), {}
+        self.ending, self.stepping = self.rng.choice([0.03, 0.15, 0.4]), self.rng.choice([0.5, 0.9])
+
+    def _look(self, state, key, ids):
+        buffer = self.buffer
+        seen = {name: getattr(buffer, name)(state) for name in ("get_all", "history", "size", "is_full")}
+        seen |= {"max": buffer.max_priority(state), "sample": buffer.sample(state, key, 6)}
+        if isinstance(buffer, jxr.EpisodeBuffer):
+            seen |= {"steps": buffer.sample_steps(state, key, 6), "summary": buffer.summary(state)}
+        return seen | {"held": buffer.get(state, ids).valid}
+
+    def random_step(self, env):
+        rng, past, unique = self.rng, self.model.steps[env], next(self.counter)
+        follows = past and rng.random() < (0.2 if past[-1].last else 0.9)
+        priority = rng.choice([math.nan, math.inf, float(rng.integers(-9, 9)) + unique / 16], p=[0.5, 0.1, 0.4])
+        flags = (rng.random(2) < self.ending).tolist()
+        return Step(past[-1].next_obs if follows else -unique, unique, unique % 7 - 2, unique, *flags, priority)
+
+    def write(self, method, time):
+        mask = self.rng.random((math.prod(time), self.model.envs)) < self.stepping
+        grid = []
+        for row in mask:
+            grid.append([self.random_step(env) for env in range(len(row))])
+            self.model.add([step if stepped else None for step, stepped in zip(grid[-1], row, strict=True)])
+        obs, action, reward, next_obs, terminated, truncated, priorities = (
+            np.array([[getattr(step, name) for step in row] for row in grid]).reshape(time + self.shape)
+            for name in ("obs", "action", "reward", "next_obs", "terminated", "truncated", "priority")
+        )
+        data = jxr.Transition(obs, action, reward, next_obs, terminated=terminated, truncated=truncated, extras=-action)
+        self.state = method(self.state, data, mask=mask.reshape(time + self.shape), priorities=priorities)
+
+    def some_ids(self):
+        """Mostly recent ones, so that some are live, some stale and some repeated."""
+        return self.rng.choice([*list(self.named)[-2 * self.buffer.capacity :], 2**32 - 1], 8).astype(np.uint32)
+
+    def act(self):
+        choice = self.rng.random()
+        if choice < 0.65:
+            self.write(self.add, ())
+        elif choice < 0.75:
+            self.write(self.extend, (self.model.rows + 3,))
+        elif choice < 0.9:
+            ids, values = self.some_ids(), self.rng.choice([0, 0.5, -3, 40, math.nan, -math.inf], 8)
+            self.state = self.buffer.update_priorities(self.state, ids, values)
+            self.model.update([self.named.get(i) for i in ids.tolist()], values.tolist())
+        elif choice < 0.97:
+            mask = self.rng.random(self.model.envs) < 0.7
+            self.state = self.buffer.end_episodes(self.state, mask.reshape(self.shape))
+            self.model.end_episodes(mask)
+        else:
+            self.state = self.buffer.clear(self.state)
+            self.model.clear()
+
+    def chances(self):
+        """Each item's probability and priority."""
+        sampler, priorities = self.buffer.sampler, self.model.priorities
+        if isinstance(sampler, jxr.Uniform):
+            return {item: {"probabilities": 1 / len(priorities), "priorities": 1} for item in priorities}
+        mass = {item: (priority + sampler.epsilon) ** sampler.alpha for item, priority in priorities.items()}
+        total = sum(mass.values()) or 1
+        return {item: {"probabilities": mass[item] / total, "priorities": priorities[item]} for item in mass}
+
+    def compare(self):
+        model, chances, ids = self.model, self.chances(), self.some_ids()
+        seen = jax.device_get(self.look(self.state, self.rng.integers(2**32, size=2, dtype=np.uint32), ids))
+        assert seen["size"] == len(chances)
+        assert seen["is_full"] == model.is_full()
+        assert seen["max"] == (1 if isinstance(self.buffer.sampler, jxr.Uniform) else model.max_priority())
+        assert seen["held"].tolist() == [self.named.get(i) in chances for i in ids.tolist()]
+        for env in range(model.envs):
+            items = model.items(env)
+            named = check_rows(seen["get_all"], env, [model.read(item) | chances[item] for item in items])
+            for i, item in zip(named, items, strict=True):
+                assert self.named.setdefault(i, item) == item
+            named = check_rows(seen["history"], env, model.history(env))
+            span = "steps" in seen
+            owners = {step: item for item in items for step in range(item[1], item[2] if span else item[1] + 1)}
+            held = range(model.oldest[env], len(model.steps[env]))
+            assert [self.named.get(i) for i in named] == [owners.get(step) for step in held]
+        self.compare_sample(seen["sample"], chances)
+        if "steps" in seen:
+            self.compare_episodes(seen["steps"], seen["summary"])
+
+    def compare_sample(self, batch, chances):
+        drawable = any(chance["probabilities"] for chance in chances.values())
+        assert batch.valid.tolist() == [drawable] * 6
+        if not drawable:
+            assert not any(leaf.any() for leaf in jax.tree.leaves(batch.replace(ids=None)))
+            return
+        items = [self.named[i] for i in batch.ids.tolist()]
+        weights = [chances[item]["probabilities"] ** -getattr(self.buffer.sampler, "beta", 1) for item in items]
+        for index, item in enumerate(items):
+            check_row(
+                batch,
+                index,
+                self.model.read(item) | chances[item] | {"weights": weights[index] / max(weights)},
+            )
+
+    def compare_episodes(self, batch, summary):
+        episodes = [self.model.read(item) for item in self.model.priorities]
+        steps, count = sum(episode["lengths"] for episode in episodes), len(episodes)
+        assert summary == {
+            "episodes": count,
+            "steps": steps,
+            "mean_total": pytest.approx(sum(episode["totals"] for episode in episodes) / (count or 1)),
+            "mean_length": pytest.approx(steps / (count or 1)),
+            "splits": self.model.splits,
+        }
+        assert batch.valid.tolist() == [count > 0] * 6
+        for index in np.flatnonzero(batch.valid):
+            episode = self.model.read(item := self.named[batch.ids[index]])
+            at = episode["action"].index(batch.data.action[index])
+            expected = {
+                "returns": episode["returns"][at],
+                "totals": episode["totals"],
+                "probabilities": 1 / steps,
+            }
+            check_row(batch, index, self.model.step(item[0], item[1] + at) | expected)
+
+
+@pytest.mark.parametrize("name", BUFFERS)
+def test_streams_match_the_model(name):
+    run = Run(BUFFERS[name])
+    for seed in range(6):
+        run.start(seed)
+        for _ in range(50):
+            run.compare()
+            run.act()
+
+
+@pytest.mark.parametrize("sampler", [jxr.Uniform(), HISTORY, BUFFER], ids=["uniform", "history", "buffer"])
+def test_item_buffer_matches_a_list(sampler):
+    rng, buffer = np.random.default_rng(0), jxr.ItemBuffer(5, sampler=sampler)
+    state, held, largest = near_the_wrap(buffer.init(0)), [], 1.0
+    for turn in range(60):
+        shape = [(), (5,), (4, 3)][turn % 3]
+        values, mask = rng.integers(1, 1000, shape), rng.random(shape) < 0.7
+        priorities = np.where(rng.random(shape) < 0.5, np.nan, rng.integers(1, 5 + turn, shape))
+        state = buffer.add(state, values, mask=mask, priorities=priorities)
+        for value, given in zip(np.asarray(values)[mask], priorities[mask], strict=True):
+            default = max((p for _, p in held), default=1.0) if sampler is BUFFER else largest
+            priority = 1.0 if sampler == jxr.Uniform() else default if np.isnan(given) else given
+            held, largest = [*held, (value, priority)][-5:], max(largest, priority)
+        batch = jax.device_get(buffer.get_all(state))
+        assert list(zip(batch.data[batch.valid], batch.priorities[batch.valid], strict=True)) == held
+        assert buffer.is_full(state) == (len(held) == 5)

@@ -1,0 +1,141 @@
+"""Compiled steps copy neither the store nor the tree. The evidence is XLA's scratch memory."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxreplay as jxr
+from tests.buffers.support import KEY
+
+E, CAPACITY = 4, 2**22
+SMALLEST_COPY = CAPACITY  # bytes: the array of one-byte flags
+OBS = {"state": np.zeros(8, np.float32), "half": np.zeros(2, jnp.bfloat16)}
+EXAMPLE = jxr.Transition(OBS, 0, 0.0, OBS, terminated=False, truncated=False)
+STEP = jax.tree.map(lambda leaf: np.stack([leaf] * E), EXAMPLE)
+PRIORITIZED = {"num_envs": E, "sampler": jxr.Prioritized()}
+BUFFERS = {
+    "item": jxr.ItemBuffer(CAPACITY, sampler=jxr.Prioritized(max_over="buffer")),
+    "uniform": jxr.TransitionBuffer(CAPACITY, num_envs=E),
+    "rainbow": jxr.TransitionBuffer(CAPACITY, n_step=3, frame_stack=4, compact=True, **PRIORITIZED),
+    "sequence": jxr.SequenceBuffer(CAPACITY, 8, **PRIORITIZED),
+    "episode": jxr.EpisodeBuffer(CAPACITY, 8, **PRIORITIZED),
+}
+
+
+def scratch(step, state, *args):
+    memory = jax.jit(step, donate_argnums=0).lower(state, *args).compile().memory_analysis()
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+
+def learn(buffer, state, key):
+    batch = buffer.sample(state, key, 16)
+    return buffer.update_priorities(state, batch.ids, batch.data.reward.reshape(16, -1).sum(1)), batch
+
+
+def in_scan(buffer):
+    def run(state, step, key):
+        return jax.lax.scan(
+            lambda state, key: learn(buffer, buffer.add(state, step), key), state, jax.random.split(key)
+        )
+
+    return run
+
+
+def in_cond(buffer):
+    def run(state, step, key):
+        state = buffer.add(state, step)
+        return jax.lax.cond(buffer.can_sample(state), lambda state: learn(buffer, state, key)[0], lambda s: s, state)
+
+    return run
+
+
+@pytest.mark.parametrize("buffer", BUFFERS.values(), ids=BUFFERS)
+@pytest.mark.parametrize("form", ["scan", "cond", "vmap"])
+def test_add_sample_and_update(buffer, form):
+    args = jax.eval_shape(buffer.init, EXAMPLE), STEP, KEY
+    if form == "vmap":
+        args = jax.eval_shape(lambda args: jax.tree.map(lambda leaf: jnp.stack([leaf] * 2), args), args)
+    step = {"scan": in_scan(buffer), "cond": in_cond(buffer), "vmap": jax.vmap(in_scan(buffer))}[form]
+    assert scratch(step, *args) < SMALLEST_COPY / 8
+
+
+@pytest.mark.parametrize("name", ["rainbow", "episode"])
+def test_several_writes_in_a_row_and_newest_before_an_update(name):
+    buffer = BUFFERS[name]
+
+    def run(state, step):
+        state = buffer.add(buffer.end_episodes(buffer.add(state, step)), step)
+        newest = buffer.newest(state, 1)
+        return buffer.update_priorities(state, newest.ids, jnp.ones((1, E))), newest
+
+    assert scratch(run, jax.eval_shape(buffer.init, EXAMPLE), STEP) < SMALLEST_COPY / 8
+
+
+def test_sampling_options_make_no_pass_over_the_buffer():
+    uniform, episodes = BUFFERS["uniform"], BUFFERS["episode"]
+    for buffer, read in [
+        (uniform, lambda state: uniform.sample(state, KEY, 16, replace=False, recent=1000)),
+        (episodes, lambda state: episodes.sample_steps(state, KEY, 16, recent=1000)),
+    ]:
+        state = jax.eval_shape(buffer.init, EXAMPLE)
+        assert scratch(lambda state, read=read: (state, read(state)), state) < SMALLEST_COPY / 8
+
+
+def test_rollouts():
+    buffer = jxr.RolloutBuffer(CAPACITY // E, num_envs=E)
+
+    def run(state, step):
+        return jax.lax.scan(lambda s, t: (buffer.add_at(buffer.add(s, step), step, t), None), state, jnp.arange(5))[0]
+
+    assert scratch(run, jax.eval_shape(buffer.init, EXAMPLE), STEP) < SMALLEST_COPY / 8
+
+
+@pytest.mark.parametrize("words", [1, 128])
+def test_scratch_memory_does_not_grow_with_capacity(words):
+    def used(capacity):
+        buffer, item = jxr.ItemBuffer(capacity), np.zeros(words, np.float32)
+
+        def add_and_read(state, _):
+            state = buffer.add(state, item)
+            return state, buffer.newest(state, 1).data.sum()
+
+        return scratch(lambda state: jax.lax.scan(add_and_read, state, length=1000), jax.eval_shape(buffer.init, item))
+
+    assert used(1_000_000) == used(1_000)
+
+
+def test_a_donated_store_keeps_its_memory():
+    buffer, item = jxr.ItemBuffer(10_000), np.zeros(1000, np.float32)
+    state = buffer.init(item)
+    address = state.store.table.columns.unsafe_buffer_pointer()
+    state = jax.jit(buffer.add, donate_argnums=0)(state, item)
+    assert state.store.table.columns.unsafe_buffer_pointer() == address
+
+
+def test_compact_rainbow_is_within_a_percent_of_one_frame_for_each_step():
+    buffer = jxr.TransitionBuffer(2**16, n_step=3, num_envs=8, frame_stack=4, compact=True, sampler=jxr.Prioritized())
+    frame = jax.ShapeDtypeStruct((84, 84), np.uint8)
+    state = jax.eval_shape(buffer.init, EXAMPLE.replace(obs=frame, next_obs=frame))
+    assert sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) < 1.01 * 2**16 * 84 * 84
+
+
+def test_check_in_place_passes_a_good_step_and_names_the_leaves_of_a_bad_one():
+    buffer = BUFFERS["uniform"]
+    state = jax.eval_shape(buffer.init, EXAMPLE)
+    jxr.check_in_place(in_scan(buffer), state, STEP, KEY)
+
+    def sample_then_add(step, state):
+        return buffer.add(state, step), buffer.sample(state, KEY, 16)
+
+    with pytest.raises(ValueError, match=r"(?s)args\[1\].*\['state'\]: float32\[\d+, 8\].*Add first"):
+        jxr.check_in_place(sample_then_add, STEP, state, donate_argnums=1)
+
+    def maybe_add(state, go):
+        return jax.lax.cond(go, lambda state: buffer.add(state, STEP), lambda state: state, state)
+
+    states = jax.eval_shape(jax.vmap(lambda _: buffer.init(EXAMPLE)), np.zeros(2))
+    with pytest.raises(ValueError, match="Pass mask="):
+        jxr.check_in_place(jax.vmap(maybe_add), states, np.ones(2, bool))
+    with pytest.raises(ValueError, match="donate_argnums"):
+        jxr.check_in_place(maybe_add, state, True, donate_argnums=2)

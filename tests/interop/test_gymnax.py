@@ -1,0 +1,35 @@
+"""The gymnax adapter, on the real CartPole."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxreplay as jxr
+from jaxreplay.interop.gymnax import GymnaxEnv, to_transition
+
+
+@pytest.mark.parametrize("num_envs", [None, 2])
+@pytest.mark.parametrize(("limit", "flag"), [(3, "truncated"), (500, "terminated")])
+def test_an_episode_ends_on_its_true_final_observation(num_envs, limit, flag):
+    gymnax = pytest.importorskip("gymnax", minversion="1.1")
+    with jax.numpy_dtype_promotion("standard"):
+        env, params = gymnax.make("CartPole-v1")
+        envs = GymnaxEnv(env, params.replace(max_steps_in_episode=limit), num_envs=num_envs)
+        push, keys = jnp.ones((num_envs,) if num_envs else (), int), jax.random.split(jax.random.key(0), 30)
+        start, example = envs.reset(jax.random.key(1)), envs.example()
+        _, data = jax.lax.scan(lambda state, key: envs.step(state, key, push), start, keys)
+    assert not any(leaf.weak_type for leaf in jax.tree.leaves(start))
+    buffer = jxr.TransitionBuffer(30 * (num_envs or 1), num_envs=num_envs)
+    data = jax.device_get(buffer.history(buffer.extend(buffer.init(example), data)).data)
+    ended = data.terminated | data.truncated
+    assert ended.any()
+    assert (getattr(data, flag) == ended).all()
+    # The cart moves by its velocity for 0.02 s, also on the step that ends an episode.
+    np.testing.assert_allclose(data.next_obs[..., 0], data.obs[..., 0] + 0.02 * data.obs[..., 1], atol=1e-6)
+    assert ((data.next_obs[:-1] == data.obs[1:]).all(-1) == ~ended[:-1]).all()
+
+
+def test_the_five_values_of_an_old_gymnax_are_refused():
+    with pytest.raises(ValueError, match=r"install gymnax>=1\.1"):
+        to_transition(0.0, 0, (0.0, None, 1.0, False, {}))
