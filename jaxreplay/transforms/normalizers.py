@@ -123,9 +123,7 @@ class MinMaxNormalizer(Normalizer, leaves=("space",)):
         super().__post_init__()
         boxes = jax.tree.leaves(self.space, _is_box)
         if not boxes or not all(map(_is_box, boxes)):
-            raise TypeError(
-                f"space: expected a Box or a pytree of them, got {self.space!r}. Use Box(low, high)."
-            )
+            raise TypeError(f"space: expected a Box or a pytree of them, got {self.space!r}. Use Box(low, high).")
 
     def __hash__(self) -> int:
         # Through the flattened form, because a dict of boxes does not hash.
@@ -139,9 +137,7 @@ class MinMaxNormalizer(Normalizer, leaves=("space",)):
         return state
 
     def _check_space(self, name: str, state: StandardizationState) -> None:
-        like = jax.tree.map(
-            lambda box: jax.ShapeDtypeStruct(box.shape, jnp.float32), self.space, is_leaf=_is_box
-        )
+        like = jax.tree.map(lambda box: jax.ShapeDtypeStruct(box.shape, jnp.float32), self.space, is_leaf=_is_box)
         validate(f"{name} (against space)", means_of(state), like)
 
     def _scalings(self, x: PyTree, state: StandardizationState) -> PyTree:

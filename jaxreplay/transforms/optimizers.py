@@ -101,9 +101,7 @@ def adaptive_optimizer(eps: Scalar, *, maximize: bool) -> optax.GradientTransfor
     """
     check_number("eps", eps, 0, ends="()")
 
-    def update(
-        updates: PyTree, state: Any, params: Any = None, natural_grads: PyTree = None, **_: Any
-    ) -> Any:
+    def update(updates: PyTree, state: Any, params: Any = None, natural_grads: PyTree = None, **_: Any) -> Any:
         grads = _as_floats("grads", updates)
         direction = grads if natural_grads is None else validate("natural_grads", natural_grads, grads)
         step, product = _adaptive_step(grads, direction, eps)
@@ -133,8 +131,7 @@ def clip_grad_norms(groups: Any, max_norm: Scalar = math.inf) -> ClippedGrads:
     """
     if not isinstance(groups, list | tuple | Mapping):
         raise TypeError(
-            f"groups: expected a list or dict of pytrees, got {type(groups).__name__}. "
-            "Pass one group as [grads]."
+            f"groups: expected a list or dict of pytrees, got {type(groups).__name__}. Pass one group as [grads]."
         )
     check_number("max_norm", max_norm)
     return _clip_groups(_as_floats("groups", groups), max_norm)
@@ -159,11 +156,7 @@ def _as_rate(lr: LearningRate) -> Any:
 
 def _as_floats(name: str, grads: PyTree) -> PyTree:
     def floating(leaf: Any) -> jax.ShapeDtypeStruct:
-        return (
-            leaf
-            if jnp.issubdtype(leaf.dtype, jnp.floating)
-            else jax.ShapeDtypeStruct(leaf.shape, jnp.float32)
-        )
+        return leaf if jnp.issubdtype(leaf.dtype, jnp.floating) else jax.ShapeDtypeStruct(leaf.shape, jnp.float32)
 
     return validate(name, grads, jax.tree.map(floating, spec_of(name, grads)))
 

@@ -62,9 +62,7 @@ class RewardStream(Settings):
         abstract = isinstance(example, jax.ShapeDtypeStruct)
         return float_spec("example_reward", example if abstract else as_array("example_reward", example))
 
-    def _validate_step(
-        self, like: jax.Array, envs: Shape, rewards: Any, done: Any, mask: Any
-    ) -> tuple[Any, ...]:
+    def _validate_step(self, like: jax.Array, envs: Shape, rewards: Any, done: Any, mask: Any) -> tuple[Any, ...]:
         """Checks a step for a state whose rewards are `like`, of environments `envs`."""
         check_made_with("num_envs", envs[0] if len(envs) == 1 else envs or None, self.num_envs)
         rewards = validate_array("rewards", rewards, like.shape, like.dtype)
@@ -135,9 +133,7 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
         """`clip(rewards / max(std, 1e-8))`, for rewards `[*B, *R]` with any leading axes."""
         check_state(state, RewardNormalizerState)
         rewards, like = as_array("rewards", rewards), state.moments.mean.high
-        return self._normalize(
-            state, validate("rewards", rewards, like, leading_shape("rewards", rewards, like))
-        )
+        return self._normalize(state, validate("rewards", rewards, like, leading_shape("rewards", rewards, like)))
 
     @compiled
     def _update(
@@ -146,9 +142,7 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
         returns = jnp.asarray(self.gamma, rewards.dtype) * state.returns + rewards
         moments = state.moments.merge(Moments.of(returns, self._envs, mask))
         returns = _restart(done, returns)
-        return RewardNormalizerState(
-            returns if mask is None else select(mask, returns, state.returns), moments
-        )
+        return RewardNormalizerState(returns if mask is None else select(mask, returns, state.returns), moments)
 
     @compiled
     def _normalize(self, state: RewardNormalizerState, rewards: jax.Array) -> jax.Array:
@@ -183,9 +177,7 @@ class EpisodeTracker(RewardStream):
         open_length, length, count = (jnp.zeros(self._envs, int) for _ in range(3))
         return EpisodeTrackerState(Sum.of(open_total), open_length, EpisodeStats(total, length, count))
 
-    def update(
-        self, state: EpisodeTrackerState, rewards: Any, *, done: Any, mask: Any = None
-    ) -> EpisodeTrackerState:
+    def update(self, state: EpisodeTrackerState, rewards: Any, *, done: Any, mask: Any = None) -> EpisodeTrackerState:
         """Takes in one step, with the arguments of `RewardNormalizer.update`."""
         check_state(state, EpisodeTrackerState)
         return _track(state, *self._validate_step(state.total.high, state.length.shape, rewards, done, mask))
@@ -201,9 +193,7 @@ class EpisodeTracker(RewardStream):
 @compiled
 def _track(state: EpisodeTrackerState, rewards: jax.Array, done: jax.Array, mask: Any) -> EpisodeTrackerState:
     total, length = state.total.add(rewards), _increment(state.length)
-    finished = select(
-        done, EpisodeStats(total.value, length, _increment(state.finished.count)), state.finished
-    )
+    finished = select(done, EpisodeStats(total.value, length, _increment(state.finished.count)), state.finished)
     stepped = EpisodeTrackerState(_restart(done, total), _restart(done, length), finished)
     return stepped if mask is None else select(mask, stepped, state)
 

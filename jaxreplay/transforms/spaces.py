@@ -64,9 +64,7 @@ class Box(Settings, leaves=("low", "high")):
         An element is uniform between two bounds, a unit exponential away from a single one, and
         standard normal with none.
         """
-        return (
-            self._sample_floats(key) if jnp.issubdtype(self.dtype, jnp.floating) else self._sample_ints(key)
-        )
+        return self._sample_floats(key) if jnp.issubdtype(self.dtype, jnp.floating) else self._sample_ints(key)
 
     def contains(self, x: Any) -> jax.Array:
         """Whether one item `[*shape]` is within the bounds, as a bool scalar. NaN never is."""

@@ -66,9 +66,7 @@ class Standardizer(Settings, leaves=("min_rate", "prior_count")):
         return self._update(state, *validate_batch(x, mask, means_of(state)), axis_name)
 
     @compiled
-    def _update(
-        self, state: StandardizationState, x: PyTree, mask: Any, axis_name: Any
-    ) -> StandardizationState:
+    def _update(self, state: StandardizationState, x: PyTree, mask: Any, axis_name: Any) -> StandardizationState:
         leading = leading_shape("x", x, means_of(state))
 
         def merge(leaf: jax.Array, moments: Moments) -> Moments:
@@ -149,9 +147,7 @@ class RunningExpWeightedAverage(Settings, leaves=("rate",)):
         return _map_nodes(lambda mean: mean.value, state.means)
 
     @compiled
-    def _update(
-        self, state: ExpWeightedAverageState, x: PyTree, mask: Any, axis_name: Any
-    ) -> ExpWeightedAverageState:
+    def _update(self, state: ExpWeightedAverageState, x: PyTree, mask: Any, axis_name: Any) -> ExpWeightedAverageState:
         rows, mask, later = _in_order(x, leading_shape("x", x, self.mean(state)), mask, axis_name)
 
         def average(rows: jax.Array, mean: Sum) -> Sum:
@@ -211,9 +207,7 @@ class RunningAveragedWindow(Settings):
         return jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype), state.rows)
 
     @compiled
-    def _update(
-        self, state: AveragedWindowState, x: PyTree, mask: Any, axis_name: Any
-    ) -> AveragedWindowState:
+    def _update(self, state: AveragedWindowState, x: PyTree, mask: Any, axis_name: Any) -> AveragedWindowState:
         window = int(self.window)
         rows, mask, later = _in_order(x, leading_shape("x", x, self._row_spec(state)), mask, axis_name)
         added = mask.sum(dtype=jnp.int32)

@@ -69,9 +69,7 @@ class Cells(Node):
 
     def set(self, tables: PyTree, values: PyTree) -> PyTree:
         """Visits to one cell must bring equal values, as the order of their writes is undefined."""
-        return jax.tree.map(
-            lambda table, new: table.at[self._safe_index].set(new, mode="drop"), tables, values
-        )
+        return jax.tree.map(lambda table, new: table.at[self._safe_index].set(new, mode="drop"), tables, values)
 
     def count(self, table: jax.Array) -> jax.Array:
         """Adds 1 for each visit."""
@@ -91,7 +89,5 @@ def _validate_axis(name: str, part: Any, size: int) -> Any:
     if is_concrete(part):
         values = np.asarray(part)
         if (outside := values[(values < 0) | (values >= size)]).size:
-            raise ValueError(
-                f"{name}: expected 0 to {size - 1}, got {outside[0]}. Check `shape` and the axes' order."
-            )
+            raise ValueError(f"{name}: expected 0 to {size - 1}, got {outside[0]}. Check `shape` and the axes' order.")
     return part

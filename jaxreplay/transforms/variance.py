@@ -105,9 +105,7 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
             factor: A scalar or `[*V]`, whatever else multiplies the value in that move.
         """
         self._check(state)
-        check_made_with(
-            "window", None if isinstance(state.targets, tuple) else state.targets.shape[-1], self.window
-        )
+        check_made_with("window", None if isinstance(state.targets, tuple) else state.targets.shape[-1], self.window)
         cells, dtype = Cells.validate(index, self.shape), state.weight.dtype
         target = validate_array("target", target, cells.shape, dtype)
         factor = as_array("factor", factor)

@@ -90,9 +90,7 @@ def test_maximize_is_required(make, step):
 )
 def test_a_parameter_is_stepped_once_for_each_update(make, lr):
     optimizer, one = make(lr, maximize=True), jnp.ones(())
-    _, steps = jax.lax.scan(
-        lambda state, _: optimizer.update(one, state)[::-1], optimizer.init(one), length=3
-    )
+    _, steps = jax.lax.scan(lambda state, _: optimizer.update(one, state)[::-1], optimizer.init(one), length=3)
     assert_close(steps, 1 / np.arange(1, 4), 1e-4)
 
 

@@ -28,9 +28,7 @@ def parameter(config, inputs):
     else:
         subject = jxr.VarianceParameter(increasing="increasing" in config["type"], **settings)
         extra = {"target": np.array(inputs["targets"]), "factor": np.array(inputs["factors"])}
-    _, values = scan(
-        lambda s, x: subject.step(s, x[0], **x[1]), subject.init(), (index, extra), inputs["steps"]
-    )
+    _, values = scan(lambda s, x: subject.step(s, x[0], **x[1]), subject.init(), (index, extra), inputs["steps"])
     return {"values": values}
 
 
@@ -82,9 +80,7 @@ def normalized(subject, config, inputs):
 
 
 def standardization(config, inputs):
-    return normalized(
-        jxr.StandardNormalizer(clip=config["clip_obs"], min_rate=config["alpha"]), config, inputs
-    )
+    return normalized(jxr.StandardNormalizer(clip=config["clip_obs"], min_rate=config["alpha"]), config, inputs)
 
 
 def minmax(config, inputs):

@@ -80,9 +80,7 @@ def test_tracker_counts_never_wrap(x64):
     assert stats.count == stats.length == (2**31 if x64 else 2**31 - 1)
 
 
-@pytest.mark.parametrize(
-    "make", [jxr.EpisodeTracker, lambda **settings: jxr.RewardNormalizer(0.9, **settings)]
-)
+@pytest.mark.parametrize("make", [jxr.EpisodeTracker, lambda **settings: jxr.RewardNormalizer(0.9, **settings)])
 def test_a_wrong_step_raises(make):
     subject, done = make(num_envs=2), [False, True]
     state = subject.init(0.0)
