@@ -10,29 +10,32 @@ ROUND_SECONDS = 0.1
 
 
 class Scanned:
-    """`step(state, inputs) -> (state, batch)` in a donated `scan` over `inputs`.
+    """`step(state, (data, key)) -> (state, batch)` in a donated `scan` over `steps`.
 
-    The batch is carried, so every step has to write all of it.
+    The batch is carried, so every step has to write all of it. Keys never repeat, since rows that
+    were drawn a moment ago would come from the cache.
     """
 
-    def __init__(self, step: Callable, state, inputs):
-        first = jax.tree.map(lambda leaf: leaf[0], inputs)
+    def __init__(self, step: Callable, state, steps):
+        self.steps, self.count, key = steps, len(jax.tree.leaves(steps)[0]), jax.random.key(0)
+        first = jax.tree.map(lambda leaf: leaf[0], steps), key
         batch = jax.tree.map(jax.numpy.zeros_like, jax.eval_shape(step, state, first)[1])
 
-        def loop(carry, inputs):
-            return jax.lax.scan(lambda carry, x: (step(carry[0], x), None), carry, inputs)[0]
+        def loop(carry, steps, key):
+            keys = jax.random.split(key, self.count + 1)
+            return jax.lax.scan(lambda carry, x: (step(carry[0], x), None), carry, (steps, keys[1:]))[0], keys[0]
 
-        self.carry, self.inputs, self.steps = (state, batch), inputs, len(jax.tree.leaves(inputs)[0])
+        self.carry, self.key = (state, batch), key
         jax.clear_caches()
         start = time.perf_counter()
-        self.compiled = jax.jit(loop, donate_argnums=0).lower(self.carry, inputs).compile()
+        self.compiled = jax.jit(loop, donate_argnums=0).lower(self.carry, steps, key).compile()
         self.compile_seconds = time.perf_counter() - start
         self.state_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves(state))
         self.scratch_bytes = self.compiled.memory_analysis().temp_size_in_bytes
 
     def __call__(self) -> int:
-        self.carry = jax.block_until_ready(self.compiled(self.carry, self.inputs))
-        return self.steps
+        self.carry, self.key = jax.block_until_ready(self.compiled(self.carry, self.steps, self.key))
+        return self.count
 
 
 def called(function: Callable, *args) -> Callable[[], int]:

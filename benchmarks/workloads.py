@@ -52,7 +52,7 @@ def make_steps(w: Workload, count: int) -> jxr.Transition:
 
 
 def make_inputs(w: Workload):
-    return make_steps(w, STEPS), jax.random.split(jax.random.key(0), STEPS)
+    return make_steps(w, STEPS)
 
 
 def fill(extend, state, w: Workload):

@@ -58,7 +58,6 @@ from jaxreplay.transforms import (
     clip_grad_norms,
     sgd_optimizer,
 )
-from jaxreplay.transforms.frame_stack import FrameStack, FrameStackState
 from jaxreplay.transition import Transition
 
 __all__ = [

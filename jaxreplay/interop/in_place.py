@@ -54,7 +54,7 @@ def _signature(leaf: Any) -> tuple[str, int] | None:
     """A large leaf's element type as XLA spells it, and its number of elements on one device."""
     sharding = getattr(leaf, "sharding", None)
     size = math.prod(sharding.shard_shape(leaf.shape) if sharding else leaf.shape)
-    dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, True)
+    dtype: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, True)
     if size * dtype.itemsize < _LARGE:
         return None
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):

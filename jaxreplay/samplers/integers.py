@@ -12,7 +12,7 @@ def below(key: jax.Array, bound: jax.Array, shape: Shape) -> jax.Array:
 
     `jax.random.randint` is slower, and its bias grows with the bound to 25% near 2^30.
     """
-    high, low = jax.random.bits(key, (2, *shape), jnp.uint32)
+    high, low = jnp.unstack(jax.random.bits(key, (2, *shape), jnp.uint32))
     bound = bound.astype(jnp.uint32)
     middle = high * bound
     carry = middle + _high_word(low, bound) < middle

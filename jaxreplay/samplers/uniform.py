@@ -52,7 +52,7 @@ class Uniform(Sampler):
         return ring.size
 
     def _max_priority(self, state: None) -> jax.Array:
-        return jnp.float32(1)
+        return jnp.ones((), jnp.float32)
 
     def _beta(self, override: Scalar | None) -> Scalar:
         return 1.0

@@ -48,7 +48,7 @@ class Table(Node):
 def _held_as(dtype: Any) -> Any:
     # To scatter into a bfloat16 or float8 array, XLA on a CPU first converts all of it to a wider type.
     narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 and dtype != jnp.float16
-    return jnp.dtype(f"uint{jnp.finfo(dtype).bits}") if narrow else dtype
+    return jnp.dtype(f"uint{8 * dtype.itemsize}") if narrow else dtype
 
 
 def _reinterpret(value: jax.Array, dtype: Any) -> jax.Array:
