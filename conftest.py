@@ -6,6 +6,7 @@ import os
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
 
 import jax
+import jax.export  # older versions do not load it with jax
 import pytest
 
 jax.config.update("jax_num_cpu_devices", 4)

@@ -12,7 +12,10 @@ from jaxreplay.buffers.rollout import RolloutBuffer, RolloutState
 from jaxreplay.buffers.sequence import SequenceBatch, SequenceBuffer
 from jaxreplay.buffers.state import BufferState
 from jaxreplay.buffers.transition import TransitionBatch, TransitionBuffer
+from jaxreplay.interop.checkpoint import load, save
+from jaxreplay.interop.directory import save_object
 from jaxreplay.interop.in_place import check_in_place
+from jaxreplay.interop.stateful import Stateful
 from jaxreplay.returns import (
     Estimate,
     discounted_returns,
@@ -97,6 +100,7 @@ __all__ = [
     "SequenceBuffer",
     "StandardNormalizer",
     "StandardizationState",
+    "Stateful",
     "StepBatch",
     "Transition",
     "TransitionBatch",
@@ -112,10 +116,13 @@ __all__ = [
     "episode_totals",
     "gae",
     "lambda_returns",
+    "load",
     "minibatches",
     "monte_carlo_advantage",
     "n_step_returns",
     "retrace",
+    "save",
+    "save_object",
     "sgd_optimizer",
     "td_advantage",
     "vtrace",

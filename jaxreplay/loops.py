@@ -1,10 +1,11 @@
 """Loops and running sums in forms that suit `shard_map` and XLA's in-place analysis."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay.validation import PyTree
 
@@ -17,6 +18,8 @@ def varying_like(carry: Carry, inputs: PyTree) -> Carry:
 
     A carry must have its final type from the start. XLA removes the selects.
     """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return carry
     true = jnp.bool_(True)
     for leaf in jax.tree.leaves((carry, inputs)):
         true &= jnp.ones_like(leaf, bool, shape=())
@@ -30,22 +33,40 @@ def repeat(trips: int, body: Callable[[jax.Array, Carry], Carry], carry: Carry, 
     return result
 
 
+def repeat_briefly(trips: int, body: Callable[[jax.Array, Carry], Carry], carry: Carry, inputs: PyTree) -> Carry:
+    """`repeat` for a few cheap trips. An accelerator pays for each trip, so there they are unrolled and fuse."""
+
+    def loop(carry: Carry, unroll: bool) -> Carry:
+        indices = jnp.arange(trips, dtype=jnp.int32)
+        return jax.lax.scan(lambda carry, i: (body(i, carry), None), carry, indices, unroll=unroll)[0]
+
+    result: Carry = jax.lax.platform_dependent(
+        varying_like(carry, inputs), cpu=lambda carry: loop(carry, False), default=lambda carry: loop(carry, True)
+    )
+    return result
+
+
 def read_first(read: Callable[[jax.Array], Result], index: jax.Array, inputs: PyTree) -> tuple[Result, jax.Array]:
     """Returns `read(index)`, and `index` again in a form that XLA cannot compute before that read.
 
     XLA copies an array when it cannot prove that a read of it precedes a write. It can for a write
     that depends on the returned index. A plain data dependence does not last, as fusion repeats the
-    read in each consumer, so the read sits in a loop whose single trip is hidden from the compiler.
+    read in each consumer. Older compilers for the CPU drop `optimization_barrier` before they fuse, so
+    there the read sits in a loop whose single trip is hidden from them.
     """
 
-    def trip(i: jax.Array, carry: tuple[Result, jax.Array]) -> tuple[Result, jax.Array]:
+    def trip(i: jax.Array, carry: Any) -> Any:
         same = carry[1] + i.astype(index.dtype)
         return varying_like((read(same), same), inputs)
 
-    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), jax.eval_shape(read, index))
-    one = jax.lax.optimization_barrier(jnp.int32(1))
-    result: tuple[Result, jax.Array]
-    result = jax.lax.fori_loop(jnp.int32(0), one, trip, varying_like((blank, index), inputs))
+    def in_loop(both: Any) -> Any:
+        one = jax.lax.optimization_barrier(np.int32(1))
+        return jax.lax.fori_loop(np.int32(0), one, trip, (jax.tree.map(jnp.zeros_like, both[0]), both[1]))
+
+    both = varying_like((read(index), index), inputs)
+    result: tuple[Result, jax.Array] = jax.lax.platform_dependent(
+        both, cpu=in_loop, default=jax.lax.optimization_barrier
+    )
     return result
 
 
@@ -61,7 +82,7 @@ def count_leading(holds: Callable[[jax.Array], jax.Array], most: int, like: jax.
         return jnp.where(holds(guess - 1), guess, count)
 
     start = jnp.zeros_like(like, jnp.int32)
-    return repeat(bits, halve, start, inputs) if most else start
+    return repeat_briefly(bits, halve, start, inputs) if most else start
 
 
 def count_true(flags: jax.Array, axis: int = 0) -> jax.Array:

@@ -74,6 +74,11 @@ def validate_flags(name: str, value: Any, shape: Shape) -> Any:
     return value != 0
 
 
+def validate_mask(mask: Any, shape: Shape) -> Any:
+    """`validate_flags` for an argument `mask`, in which None selects everything."""
+    return np.ones(shape, bool) if mask is None else validate_flags("mask", mask, shape)
+
+
 def _pair(name: str, value: PyTree, like: PyTree) -> list[tuple[str, Any, Any]]:
     given, structure = jax.tree_util.tree_flatten_with_path(value)
     wanted, expected = jax.tree_util.tree_flatten_with_path(like)

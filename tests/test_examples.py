@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.importorskip("gymnax", minversion="1.1")
+pytest.importorskip("gymnax")
 ROOT = Path(__file__).parent.parent
 
 

@@ -58,8 +58,8 @@ def assemble(
     """A batch whose weights are normalized over `axes` (None: all of them) and the shards of `axis_name`."""
     place, probabilities, logs, priorities = chances
     drawable = place.valid & (logs > -jnp.inf)
-    logs = jnp.where(drawable, logs, jnp.inf)
-    rarest = jnp.min(logs, axes, keepdims=True, initial=jnp.inf)
+    logs = jnp.where(drawable if logs.ndim else drawable.any(), logs, jnp.inf)
+    rarest = jnp.min(logs, axes, keepdims=True, initial=jnp.inf) if logs.ndim else logs
     if axis_name is not None:
         rarest = jax.lax.pmin(rarest, axis_name)
         probabilities = probabilities / jax.lax.axis_size(axis_name)

@@ -201,7 +201,7 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
         item = state.items.latest_started(steps.ring, step)
         start = state.items.first_step(item)
         window, _ = steps.until_end(start, self._rule.length)
-        returns, totals = self._returns(steps.reward.read(steps.ring, window), window.valid)
+        returns, totals = self._returns(steps.rewards(window), window.valid)
         offset = jnp.where(step.valid, steps.ring.shift(step.row, -start.row), 0)
         returns = jnp.take_along_axis(returns, widen(offset, returns), len(shape)).squeeze(len(shape))
         episodes = self._describe(state, item)
@@ -212,7 +212,7 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
     @jax.jit
     def _summary(self, state: BufferState) -> dict[str, jax.Array | None]:
         finished, episodes = self._finished_steps(state), state.offered.size
-        rewards = state.store.reward.read(finished, finished.first(self._rows))
+        rewards = state.store.rewards(finished.first(self._rows))
         total = jnp.sum(rewards, (0, 1), jnp.float64 if rewards.dtype == jnp.float64 else jnp.float32)
         divisor = jnp.maximum(episodes, 1).astype(total.dtype)
         return {

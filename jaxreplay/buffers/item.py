@@ -60,4 +60,4 @@ class ItemBuffer(Buffer[Batch]):
         return state.replace(store=state.store.write(data, mask)), jnp.zeros_like(mask)
 
     def _complete(self, state: BufferState, first_step: Place, batch: Batch) -> Batch:
-        return batch.replace(data=state.store.table.read(state.store.ring, first_step))
+        return batch.replace(data=state.store.read(first_step))

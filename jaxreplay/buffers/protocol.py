@@ -13,7 +13,7 @@ from jaxreplay.buffers.state import BufferState, check_state
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.settings import Scalar, check_choice, check_count, check_number, check_size, is_concrete
 from jaxreplay.storage.ring import check_slots
-from jaxreplay.validation import PyTree, Shape, as_array, spec_of, validate_array, validate_flags
+from jaxreplay.validation import PyTree, Shape, as_array, spec_of, validate_array, validate_mask
 
 
 class Buffer(Core[BatchT]):
@@ -92,10 +92,8 @@ class Buffer(Core[BatchT]):
         Signs are dropped. NaN, infinity and the id of an item that has gone change nothing, so adding
         between `sample` and this call is safe. Of duplicate ids, the largest priority wins.
         """
-        self._check(state)
-        ids = _accept_ids(ids)
-        priorities = validate_array("priorities", priorities, ids.shape, jnp.float32)
-        return state if state.sampler is None else self._update(state, ids, priorities)
+        arguments = self._accept_update(state, ids, priorities)
+        return state if state.sampler is None else self._update(state, *arguments)
 
     def get(self, state: BufferState, ids: Any) -> BatchT:
         """The items that `ids` name, as one batch; not `valid` where one has gone."""
@@ -164,9 +162,15 @@ class Buffer(Core[BatchT]):
         """The checked arguments of `_write`."""
         self._check(state)
         data, leading = self._accept_data(state.store.spec(), data, many)
-        mask = np.ones(leading, bool) if mask is None else validate_flags("mask", mask, leading)
+        mask = validate_mask(mask, leading)
         priorities = np.full(leading, np.nan, np.float32) if priorities is None else priorities
         return data, mask, validate_array("priorities", priorities, leading, jnp.float32)
+
+    def _accept_update(self, state: BufferState, ids: Any, priorities: Any) -> tuple[Any, Any]:
+        """The checked arguments of `_update`."""
+        self._check(state)
+        ids = _accept_ids(ids)
+        return ids, validate_array("priorities", priorities, ids.shape, jnp.float32)
 
     def _check_settings(self, spare_rows: int = 0) -> None:
         check_size("capacity", self.capacity)

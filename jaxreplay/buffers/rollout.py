@@ -15,7 +15,7 @@ from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.settings import Settings, check_size, is_concrete
 from jaxreplay.storage.ring import Place, Ring, check_slots
 from jaxreplay.storage.table import Table
-from jaxreplay.validation import PyTree, Shape, as_array, spec_of, validate, validate_flags
+from jaxreplay.validation import PyTree, Shape, as_array, spec_of, validate, validate_mask
 
 
 class RolloutState(Node):
@@ -34,7 +34,7 @@ class RolloutState(Node):
         return tuple(self.dropped.shape)
 
     def __repr__(self) -> str:
-        return describe_state(self, lambda: self.count, lambda: self.table.spec(len(self.batch_shape)))
+        return describe_state(self, lambda: self.count, lambda: self.table.spec())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +139,7 @@ class RolloutBuffer(Settings):
     def _accept(self, state: RolloutState, data: PyTree, mask: Any) -> tuple[PyTree, Any, Any, Any]:
         """The checked arguments of `_write` for `add`."""
         self._check(state)
-        mask = np.ones(self._env_shape, bool) if mask is None else validate_flags("mask", mask, self._env_shape)
+        mask = validate_mask(mask, self._env_shape)
         return self._accept_cells(state, data, None, None, mask)
 
     def _accept_at(self, state: RolloutState, data: PyTree, step: Any, env: Any) -> tuple[PyTree, Any, Any, Any]:
@@ -184,7 +184,7 @@ class RolloutBuffer(Settings):
         inside = (step >= 0) & (step < grid.rows) & (env >= 0) & (env < self._envs)
         place = Place(jnp.where(inside, step, 0), jnp.where(inside, env, 0), inside)
         taken, row = read_first(
-            lambda row: state.written.read(grid, place._replace(row=row)), place.row, (state, place)
+            lambda row: state.written.read(grid.index(place._replace(row=row))), place.row, (state, place)
         )
         place = Place(row, place.env, inside & ~taken & _first_of_equals(jnp.where(inside, grid.slot(place), -1)))
         return step, env, place, ~place.valid
@@ -203,8 +203,8 @@ class RolloutBuffer(Settings):
         grid, (_, _, place, refused) = self._grid(), self._cells(state, step, env, mask)
         data = jax.tree.map(lambda leaf: leaf.reshape(mask.size, *leaf.shape[mask.ndim :]), data)
         return state.replace(
-            table=state.table.write(grid, place, data),
-            written=state.written.write(grid, place, place.valid),
+            table=state.table.write(grid.index(place), data),
+            written=state.written.write(grid.index(place), place.valid),
             count=state.count.at[place.env].add(place.valid.astype(jnp.int32)),
             next_step=state.next_step.at[place.env].max(jnp.where(place.valid, place.row + 1, 0)),
             dropped=saturating_add(state.dropped, count_true(refused)),
@@ -215,8 +215,8 @@ class RolloutBuffer(Settings):
         grid = self._grid().replace(count=state.count)
         step, env = jnp.indices((grid.rows, self._envs), jnp.int32).reshape(2, grid.rows, *self._env_shape)
         place = Place(step, env, jnp.ones_like(step, bool))
-        place = place.only(state.written.read(grid, place))
-        return assemble(state.table.read(grid, place), grid, Uniform()._chances(None, grid, place), 1.0, None)
+        place = place.only(state.written.read(grid.index(place)))
+        return assemble(state.table.read(grid.index(place)), grid, Uniform()._chances(None, grid, place), 1.0, None)
 
 
 def _as_index(name: str, index: Any) -> Any:

@@ -14,7 +14,16 @@ from jaxreplay.settings import check_choice, check_size
 from jaxreplay.storage.ring import Place
 from jaxreplay.storage.steps import Steps
 from jaxreplay.transition import Transition
-from jaxreplay.validation import PyTree, Shape, as_array, spec_of, validate, validate_array, validate_flags
+from jaxreplay.validation import (
+    PyTree,
+    Shape,
+    as_array,
+    spec_of,
+    validate,
+    validate_array,
+    validate_flags,
+    validate_mask,
+)
 
 
 class StreamBuffer(Buffer[BatchT]):
@@ -54,9 +63,11 @@ class StreamBuffer(Buffer[BatchT]):
             mask: Which environments were reset; all by default.
         """
         self._check(state)
-        mask = np.ones(self._env_shape, bool) if mask is None else validate_flags("mask", mask, self._env_shape)
-        new: BufferState = self._end_episodes(state, mask)
+        new: BufferState = self._end_episodes(state, self._accept_ends(mask))
         return new
+
+    def _accept_ends(self, mask: Any) -> Any:
+        return validate_mask(mask, self._env_shape)
 
     @jax.jit
     def _history(self, state: BufferState) -> Batch:

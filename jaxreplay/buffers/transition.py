@@ -77,9 +77,11 @@ class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma",)):
 
         dtype = jnp.float64 if data.reward.dtype == jnp.float64 else jnp.float32
         gamma = jnp.asarray(self.gamma, dtype)
-        powers = jnp.cumprod(jnp.where(jnp.arange(n + 1) > 0, gamma, 1))
-        rewards = jnp.moveaxis(steps.reward.read(steps.ring, window).astype(dtype), lengths.ndim, -1)
-        reward = jnp.sum(rewards * jnp.broadcast_to(powers[:n], rewards.shape), -1)
-        discount = jnp.where(batch.valid & ~data.terminated, powers[lengths], 0)
+        reward, discount = data.reward.astype(dtype), gamma
+        if n > 1:
+            powers = jnp.cumprod(jnp.where(jnp.arange(n + 1) > 0, gamma, 1))
+            rewards = jnp.moveaxis(steps.rewards(window).astype(dtype), lengths.ndim, -1)
+            reward, discount = jnp.sum(rewards * jnp.broadcast_to(powers[:n], rewards.shape), -1), powers[lengths]
+        discount = jnp.where(batch.valid & ~data.terminated, discount, 0)
         fields = vars(batch) | {"data": data.replace(reward=reward)}
         return TransitionBatch(**fields, lengths=lengths, discount=discount)

@@ -28,9 +28,7 @@ def accumulate(terms: Terms, steps: Steps) -> jax.Array:
     # With wide rows that outgrow its cache, a CPU waits for memory rather than for the previous row.
     if size >= max(2**18, 128 * length):
         on_cpu = _with_derivative_of(on_cpu, functools.partial(in_place, terms))
-    result: jax.Array = jax.lax.platform_dependent(
-        steps, cpu=on_cpu, default=functools.partial(by_doubling, terms)
-    )
+    result: jax.Array = jax.lax.platform_dependent(steps, cpu=on_cpu, default=functools.partial(by_doubling, terms))
     return result
 
 
@@ -136,9 +134,7 @@ def _row(x: jax.Array, t: jax.Array) -> jax.Array:
     return row
 
 
-def _with_derivative_of(
-    plain: Callable[..., jax.Array], fast: Callable[..., jax.Array]
-) -> Callable[..., jax.Array]:
+def _with_derivative_of(plain: Callable[..., jax.Array], fast: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
     """Runs `fast`, but under differentiation `plain`, which computes the same."""
     function = jax.custom_jvp(lambda *arguments: fast(*arguments))
     function.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))

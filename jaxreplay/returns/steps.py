@@ -67,9 +67,7 @@ def along_time(
     return evaluate(estimator, _check_time_axis(time_axis, rewards.shape), stop_gradient, **arguments)
 
 
-def evaluate(
-    estimator: Callable[[Steps], Result], axis: int | None, stop_gradient: bool, **arguments: Any
-) -> Result:
+def evaluate(estimator: Callable[[Steps], Result], axis: int | None, stop_gradient: bool, **arguments: Any) -> Result:
     """`along_time` for a checked `axis`, or None where the steps stand alone."""
     check_choice("stop_gradient", stop_gradient, (True, False))
     fields = _check_arguments(arguments, axis)
@@ -79,9 +77,7 @@ def evaluate(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(
-    estimator: Callable[[Steps], Any], axis: int | None, stop_gradient: bool, steps: Steps, mask: Any
-) -> Any:
+def _run(estimator: Callable[[Steps], Any], axis: int | None, stop_gradient: bool, steps: Steps, mask: Any) -> Any:
     def arrange(x: jax.Array) -> jax.Array:
         if not x.ndim:
             return x
@@ -107,9 +103,7 @@ def _truncate_where_data_stops(steps: Steps, mask: Any) -> jax.Array:
     if mask is not None:
         early |= ~mask[1:]
     # Under vmap, `.at[-1].set` and `concatenate` would transpose the flags; `pad` keeps their layout.
-    return jax.lax.pad(
-        early, True, [(0, size - have, 0) for size, have in zip(shape, early.shape, strict=True)]
-    )
+    return jax.lax.pad(early, True, [(0, size - have, 0) for size, have in zip(shape, early.shape, strict=True)])
 
 
 def _blank(x: jax.Array, mask: jax.Array) -> jax.Array:
@@ -129,9 +123,7 @@ def _check_time_axis(time_axis: int | None, shape: Shape) -> int:
         return 0
     check_size("time_axis", time_axis, minimum=-len(shape))
     if time_axis >= len(shape):
-        raise ValueError(
-            f"time_axis: expected less than {len(shape)} for rewards of shape {shape}, got {time_axis}."
-        )
+        raise ValueError(f"time_axis: expected less than {len(shape)} for rewards of shape {shape}, got {time_axis}.")
     return int(time_axis) % len(shape)
 
 
@@ -162,9 +154,7 @@ def _check_arguments(arguments: dict[str, Any], axis: int | None) -> dict[str, A
                 check_number(name, value, 0, math.inf if name.endswith("clip") else 1)
                 fields[name] = validate_array(name, value, (), dtype)
             case "ratios" | "next_ratios":
-                fields["ratios"] = validate_array(
-                    name, value, flags if value.ndim == len(flags) else shape, dtype
-                )
+                fields["ratios"] = validate_array(name, value, flags if value.ndim == len(flags) else shape, dtype)
             case _:
                 fields[name] = validate_array(name, value, shape, dtype)
     return fields

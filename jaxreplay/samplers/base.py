@@ -16,7 +16,7 @@ class Chances(NamedTuple):
 
     place: Place  # take ids from this one, so that an update by them is ordered after the read
     probabilities: jax.Array
-    log_probabilities: jax.Array  # finite for any positive mass, where the probability may underflow
+    log_probabilities: jax.Array  # finite even where a probability underflows; a scalar if all are alike
     priorities: jax.Array
 
 

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay.loops import repeat
 from jaxreplay.validation import Shape
@@ -41,6 +42,17 @@ def distinct_below(key: jax.Array, bound: jax.Array, draws: int, run: jax.Array)
     source = jnp.where(source < 0, draw, source)
     origin = repeat(draws.bit_length(), lambda _, source: source[source], source, ())
     return jnp.where(previous < 0, target, index[origin[previous]])
+
+
+def word(seed: jax.Array, stride: jax.Array, n: jax.Array | int) -> jax.Array:
+    """The n-th of a few random uint32 words that two words from `jax.random.bits` stand for.
+
+    This is MurmurHash3's finalizer on a counter: a fraction of the cost of more words from the key.
+    """
+    x = seed + (stride | 1) * n
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        x = (x ^ x >> shift) * np.uint32(factor)
+    return x ^ x >> 16
 
 
 def _high_word(a: jax.Array, b: jax.Array) -> jax.Array:

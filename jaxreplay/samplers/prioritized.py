@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.loops import read_first, running_max_from
+from jaxreplay.loops import read_first, running_count, running_max_from
 from jaxreplay.node import Node
 from jaxreplay.samplers.base import Chances, Sampler
-from jaxreplay.samplers.integers import below
+from jaxreplay.samplers.integers import word
 from jaxreplay.samplers.tree import Tree, maximum, mean
 from jaxreplay.settings import Scalar, check_choice, check_number, is_concrete
 from jaxreplay.storage.items import Change
@@ -42,10 +42,10 @@ class Priorities(Node):
         maxima = self.maxima and self.maxima.assign(slot, valid, value)
         return self.replace(masses=self.masses.assign(slot, valid, mass), maxima=maxima)
 
-    def repair(self, slot: jax.Array, largest_ever: jax.Array) -> "Priorities":
-        maxima = self.maxima and self.maxima.repair(slot)
+    def repair(self, slots: list[jax.Array], largest_ever: jax.Array) -> "Priorities":
+        maxima = self.maxima and self.maxima.repair(slots)
         largest = largest_ever if maxima is None else jnp.where(maxima.root == _ABSENT, 1, maxima.root)
-        return self.replace(masses=self.masses.repair(slot), maxima=maxima, max_priority=largest)
+        return self.replace(masses=self.masses.repair(slots), maxima=maxima, max_priority=largest)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +84,8 @@ class Prioritized(Sampler, leaves=("alpha", "beta", "epsilon")):
     def _init(self, ring: Ring, most_pending: int) -> Priorities:
         return Priorities(
             values=jnp.zeros(ring.slots, jnp.float32),
-            masses=Tree.full(ring.slots, 0.0, mean),
-            maxima=Tree.full(ring.slots, _ABSENT, maximum) if self.max_over == "buffer" else None,
+            masses=Tree.empty(ring.slots, 0.0, mean),
+            maxima=Tree.empty(ring.slots, _ABSENT, maximum) if self.max_over == "buffer" else None,
             waiting=jnp.full((most_pending, *ring.head.shape), jnp.nan, jnp.float32),
             max_priority=jnp.ones((), jnp.float32),
             alpha=jnp.array(self.alpha, jnp.float32),
@@ -111,21 +111,26 @@ class Prioritized(Sampler, leaves=("alpha", "beta", "epsilon")):
         return self.max_over == "history"
 
     def _follow(self, state: Priorities, change: Change, priorities: jax.Array) -> Priorities:
-        ring, offered = change.before, change.offered
-        given = jnp.concatenate([state.waiting, jnp.abs(priorities)])
-        waiting = state.waiting.at[change.waits_at, offered.env].set(given, mode="drop")
+        ring, offered, withdrawn = change.before, change.offered, change.withdrawn
+        given = jnp.concatenate([state.waiting, jnp.abs(priorities)])[: len(offered.row)]
         accepted = jnp.where(offered.valid & jnp.isfinite(given), given, 0)
-        by_time = jnp.zeros_like(priorities[:, 0]).at[change.time].max(accepted)
-        largest = running_max_from(state.max_priority, by_time)
-        priority = jnp.where(jnp.isfinite(given), given, largest[change.time])
+        if change.time is None:
+            default = state.max_priority
+        else:
+            by_time = jnp.zeros_like(priorities[:, 0]).at[change.time].max(accepted)
+            default = running_max_from(state.max_priority, by_time)[change.time]
+        priority = jnp.where(jnp.isfinite(given), given, default)
+        largest = jnp.maximum(state.max_priority, jnp.max(accepted))
 
-        touched = slot = ring.slot(offered)
-        if change.withdrawn is not None:
-            state = state.assign(ring.slot(change.withdrawn), change.withdrawn.valid, None)
-            touched = jnp.concatenate([slot, ring.slot(change.withdrawn)])
-        values = state.values.at[jnp.where(offered.valid, slot, ring.slots)].set(priority, mode="drop")
-        state = state.replace(values=values, waiting=waiting).assign(slot, offered.valid, priority)
-        return state.repair(touched, largest[-1])
+        runs = [(ring.head, len(offered.row))]
+        if withdrawn is not None:
+            state = state.assign(ring.slot(withdrawn), withdrawn.valid, None)
+            runs.append((ring.oldest, len(withdrawn.row)))
+        state = state.replace(
+            values=state.values.at[ring.index(offered)].set(priority, mode="drop"),
+            waiting=_enqueue(state.waiting, jnp.abs(priorities), change.started),
+        )
+        return state.assign(ring.slot(offered), offered.valid, priority).repair(_cover(ring, runs), largest)
 
     def _update(self, state: Priorities, ring: Ring, place: Place, priorities: jax.Array) -> Priorities:
         priority, slot = jnp.abs(priorities), ring.slot(place)
@@ -135,16 +140,18 @@ class Prioritized(Sampler, leaves=("alpha", "beta", "epsilon")):
         values = state.values.at[index].set(0, mode="drop").at[index].max(priority, mode="drop")
         winner, slot = read_first(lambda slot: values[slot], slot, values)
         largest = jnp.maximum(state.max_priority, jnp.max(jnp.where(accepted, priority, 0)))
-        return state.replace(values=values).assign(slot, accepted, winner).repair(slot, largest)
+        return state.replace(values=values).assign(slot, accepted, winner).repair([slot], largest)
 
     def _draw(self, state: Priorities, ring: Ring, key: jax.Array, shape: Shape, replace: bool) -> Place:
-        size, (order_key, key) = shape[-1], jax.random.split(key)
+        size, depth = shape[-1], state.masses.depth
+        seed, stride = jnp.unstack(jax.random.bits(key, (2, *shape), jnp.uint32))
         # A fixed shuffle between two random rotations gives each row any stratum alike, without a sort.
-        shuffle = jnp.asarray(np.random.default_rng(size).permutation(size), jnp.int32)
-        before, after = below(order_key, jnp.int32(size), (2, *shape[:-1], 1))
-        row = jax.lax.broadcasted_iota(jnp.int32, shape, len(shape) - 1)
+        shuffle = jnp.asarray(np.random.default_rng(size).permutation(size), jnp.uint32)
+        before, after = (word(seed[..., :1], stride[..., :1], n) % size for n in (depth, depth + 1))
+        row = jax.lax.broadcasted_iota(jnp.uint32, shape, len(shape) - 1)
         stratum = ((shuffle[(row + before) % size] + after) % size).astype(jnp.float32)
-        draws = jax.random.uniform(key, (state.masses.depth, *shape), jnp.float32)
+        levels = jax.lax.broadcasted_iota(jnp.uint32, (depth, *shape), 0)
+        draws = (word(seed[None], stride[None], levels) >> 8).astype(jnp.float32) * 2.0**-24
         return ring.at_slot(state.masses.descend(stratum / size, (stratum + 1) / size, draws))
 
     def _chances(self, state: Priorities, ring: Ring, place: Place) -> Chances:
@@ -168,7 +175,42 @@ class Prioritized(Sampler, leaves=("alpha", "beta", "epsilon")):
 
     def _clear(self, state: Priorities) -> Priorities:
         return state.replace(
-            masses=state.masses.filled(0.0),
-            maxima=state.maxima and state.maxima.filled(_ABSENT),
+            masses=state.masses.cleared(),
+            maxima=state.maxima and state.maxima.cleared(),
             max_priority=jnp.ones_like(state.max_priority),
         )
+
+
+def _enqueue(waiting: jax.Array, priorities: jax.Array, started: jax.Array) -> jax.Array:
+    """The priorities of each environment's newest P items, after those that `[T, E]` steps started."""
+    if not len(waiting):
+        return waiting
+    if len(started) == 1:
+        return jnp.where(started, jnp.concatenate([waiting[1:], priorities]), waiting)
+    order = running_count(jnp.concatenate([jnp.ones_like(waiting, bool), started]))
+    later = order[-1:] - order
+    taken = (later < len(waiting)) & jnp.concatenate([jnp.ones_like(waiting, bool), started])
+    row, env = jnp.where(taken, len(waiting) - 1 - later, len(waiting)), jnp.indices(later.shape)[1]
+    return waiting.at[row, env].set(jnp.concatenate([waiting, priorities]), mode="drop")
+
+
+def _cover(ring: Ring, runs: list[tuple[jax.Array, int]]) -> list[jax.Array]:
+    """For `Tree.repair`, slots under every ancestor of some runs of rows, each a start `[E]` and a length.
+
+    A node on level n spans 4^n slots, so it is enough to name every 4^n-th row of a run, its last, and
+    the two rows at which it may wrap.
+    """
+
+    def every(gap: int) -> jax.Array:
+        rows, wraps = [], False
+        for start, length in runs:
+            length = min(length, ring.rows)
+            offsets = np.arange(length) if length <= 4 else np.union1d(np.arange(0, length, gap), [length - 1])
+            rows.append(ring.shift(start[None], jnp.asarray(offsets, jnp.int32)[:, None]))
+            wraps |= length > 4
+        if wraps:
+            rows += [jnp.full_like(rows[0][:1], row) for row in (0, ring.rows - 1)]
+        return ring.envs[None] * ring.rows + jnp.concatenate(rows)
+
+    longest = min(max(length for _, length in runs), ring.rows)
+    return [every(4**level) for level in range(1, max(((longest - 1).bit_length() + 1) // 2, 1) + 1)]

@@ -4,13 +4,15 @@ The children of a level's node i are nodes 4i to 4i + 3 of the level below. Pare
 their children, so they never drift. They hold means rather than sums, so they never overflow.
 """
 
+import itertools
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxreplay.loops import repeat
+from jaxreplay.loops import repeat, repeat_briefly, varying_like
 from jaxreplay.node import Node, static
 
 Combine = Callable[[jax.Array], jax.Array]
@@ -30,19 +32,34 @@ class Tree(Node):
     nodes: jax.Array  # [n] float32: the levels end to end, each only as long as the slots need
     root: jax.Array  # []; a read of the root in `nodes` that no write waits for would make XLA copy them
     slots: int = static()
+    padding: float = static()  # what a slot holds while it has no item
     combine: Combine = static()
 
     @classmethod
-    def full(cls, slots: int, value: float, combine: Combine) -> Self:
-        nodes = jnp.full(_offsets(slots)[-1], value, jnp.float32)
-        return cls(nodes, jnp.float32(value), slots, combine)
+    def empty(cls, slots: int, padding: float, combine: Combine) -> Self:
+        nodes, root = (jnp.full(shape, padding, jnp.float32) for shape in (_offsets(slots)[-1], ()))
+        return cls(nodes, root, slots, padding, combine)
+
+    @classmethod
+    def grown_from(cls, leaves: jax.Array, padding: float, combine: Combine) -> Self:
+        """The tree over `[..., slots]` leaves, bit for bit as repairs would have left it."""
+        leading, levels = leaves.shape[:-1], []
+        level = leaves
+        for width in np.diff(_offsets(leaves.shape[-1])).tolist():
+            widths = [(0, 0)] * len(leading) + [(0, width - level.shape[-1])]
+            levels.append(jnp.pad(level, widths, constant_values=padding))
+            level = combine(levels[-1].reshape(*leading, width // 4, 4))
+        return cls(jnp.concatenate(levels, -1), levels[-1][..., 0], leaves.shape[-1], padding, combine)
 
     @property
     def depth(self) -> int:
         return len(_offsets(self.slots)) - 2
 
-    def filled(self, value: float) -> Self:
-        return self.replace(nodes=jnp.full_like(self.nodes, value), root=jnp.full_like(self.root, value))
+    def cleared(self) -> Self:
+        return self.replace(nodes=jnp.full_like(self.nodes, self.padding), root=jnp.full_like(self.root, self.padding))
+
+    def all_leaves(self) -> jax.Array:
+        return self.nodes[..., : self.slots]
 
     def leaves(self, slot: jax.Array) -> jax.Array:
         return self.nodes.at[slot.astype(jnp.uint32)].get(mode="promise_in_bounds")
@@ -52,19 +69,49 @@ class Tree(Node):
         index = jnp.where(valid, slot, len(self.nodes)).astype(jnp.uint32)
         return self.replace(nodes=self.nodes.at[index].set(values, mode="drop"))
 
-    def repair(self, slot: jax.Array) -> Self:
-        """Recomputes the ancestors of these slots. Naming one twice, or one that is unchanged, is harmless."""
-        offsets = jnp.array(_offsets(self.slots), jnp.uint32)
-        slot = slot.ravel().astype(jnp.uint32)
+    def repair(self, slots: list[jax.Array]) -> Self:
+        """Recomputes ancestors: the parents of `slots[0]`, the grandparents of `slots[1]`, and so on.
 
-        def lift(level: jax.Array, tree: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            nodes, _ = tree
-            parent = slot >> (2 * level + 2).astype(jnp.uint32)
-            values = self.combine(_children(nodes, offsets[level], parent))
+        The last entry serves all higher levels. Naming a slot twice, or an unchanged one, is harmless.
+        """
+        # A scatter of one element becomes an update that XLA fuses with the read, and then it copies the tree.
+        slots = [jnp.resize(slot.ravel(), (max(slot.size, 2),)).astype(jnp.uint32) for slot in slots[: self.depth]]
+        nodes, roots = jax.lax.platform_dependent(
+            varying_like(self.nodes, slots), slots, cpu=self._repair_by_level, default=self._repair_by_block
+        )
+        return self.replace(nodes=nodes, root=roots[0])
+
+    def _repair_by_level(self, nodes: jax.Array, slots: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        """The least work, for a CPU."""
+        offsets = jnp.array(_offsets(self.slots), jnp.uint32)
+
+        def lift(nodes: jax.Array, level: jax.Array, slot: jax.Array) -> tuple[jax.Array, jax.Array]:
+            parent = slot >> 2 * level + 2
+            values = self.combine(_rows(nodes, offsets[level], parent, 4))
             return nodes.at[offsets[level + 1] + parent].set(values, mode="promise_in_bounds"), values
 
-        nodes, roots = repeat(self.depth, lift, (self.nodes, jnp.zeros(slot.shape, jnp.float32)), slot)
-        return self.replace(nodes=nodes, root=roots[0])
+        *lower, slot = slots
+        for level, some in enumerate(lower):
+            nodes, _ = lift(nodes, jnp.uint32(level), some)
+        start = nodes, jnp.zeros(slot.shape, jnp.float32)
+        return repeat(
+            self.depth - len(lower), lambda i, c: lift(c[0], i.astype(jnp.uint32) + len(lower), slot), start, slot
+        )
+
+    def _repair_by_block(self, nodes: jax.Array, slots: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        """The fewest kernels, for an accelerator: no loop, and three levels from each gather."""
+        offsets = [np.uint32(offset) for offset in _offsets(self.slots)]
+        for level in range(0, self.depth, 3):
+            span = min(3, self.depth - level)
+            top = slots[min(level + span, len(slots)) - 1] >> 2 * (level + span)
+            values, writes = _rows(nodes, offsets[level], top, 4**span), []
+            for above in range(level + 1, level + span + 1):
+                values = self.combine(values.reshape(len(top), -1, 4))
+                within = np.arange(values.shape[1], dtype=np.uint32)[None]
+                writes.append((offsets[above] + top[:, None] * values.shape[1] + within, values))
+            index, written = jax.lax.optimization_barrier([jnp.hstack(part) for part in zip(*writes, strict=True)])
+            nodes = nodes.at[index].set(written, mode="promise_in_bounds")
+        return nodes, jnp.resize(written[0, -1], slots[-1].shape)
 
     def descend(self, low: jax.Array, high: jax.Array, draws: jax.Array) -> jax.Array:
         """Draws a slot in proportion to its mass from between each `low` and `high`, as shares of all mass.
@@ -82,7 +129,7 @@ class Tree(Node):
 
         def step(i: jax.Array, walk: Walk) -> Walk:
             node, low, high = walk
-            a, b, c, d = jnp.unstack(_children(self.nodes, offsets[self.depth - 1 - i], node) * 0.25, axis=-1)
+            a, b, c, d = jnp.unstack(_rows(self.nodes, offsets[self.depth - 1 - i], node, 4) * 0.25, axis=-1)
             total = (a + b) + (c + d)
             low, high = low * total, high * total
             target = low + draws[i] * (high - low)
@@ -94,17 +141,20 @@ class Tree(Node):
             return node, jnp.clip((low - before) / mass, 0, 1), jnp.clip((high - before) / mass, 0, 1)
 
         start = jnp.zeros(low.shape, jnp.uint32), low, high
-        return repeat(self.depth, step, start, (self.nodes, draws))[0].astype(jnp.int32)
+        return repeat_briefly(self.depth, step, start, (self.nodes, draws))[0].astype(jnp.int32)
 
 
 def _offsets(slots: int) -> list[int]:
-    """Where each level starts, from the leaves to the root, and where the root's level ends."""
-    offsets, width = [0], slots
-    while width > 1 or len(offsets) == 1:
-        width = -(-width // 4)
-        offsets.append(offsets[-1] + 4 * width)
-    return [*offsets, offsets[-1] + 4]
+    """Where each level starts, from the leaves to the root, and where the root's level ends.
+
+    Each is padded to whole blocks of 64 nodes.
+    """
+    widths = [slots, -(-slots // 4)]
+    while widths[-1] > 1:
+        widths.append(-(-widths[-1] // 4))
+    return [0, *itertools.accumulate(-(-width // 64) * 64 for width in widths)]
 
 
-def _children(nodes: jax.Array, offset: jax.Array, parent: jax.Array) -> jax.Array:
-    return nodes.reshape(-1, 4).at[(offset >> 2) + parent].get(mode="promise_in_bounds")
+def _rows(nodes: jax.Array, offset: Any, index: jax.Array, width: int) -> jax.Array:
+    """Rows of `width` nodes, of the level that starts at `offset`."""
+    return nodes.reshape(-1, width).at[offset // width + index].get(mode="promise_in_bounds")

@@ -6,7 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.loops import count_leading
+from jaxreplay.loops import count_leading, read_first
 from jaxreplay.samplers.base import Chances, Sampler
 from jaxreplay.samplers.integers import below, distinct_below
 from jaxreplay.settings import Scalar
@@ -41,12 +41,14 @@ class Uniform(Sampler):
             rank = distinct_below(key, ring.size, math.prod(shape), run).reshape(shape)
         through = jnp.cumsum(ring.count, dtype=jnp.int32)
         env = count_leading(lambda env: through[env] <= rank, len(through) - 1, rank, through)
-        return ring.at_rank(env, rank - (through - ring.count)[env])
+        row = ring.shift(ring.head[env], jnp.minimum(rank - through[env], 0))
+        _, row = read_first(lambda _: (), row, ())  # computed once, rather than in each of the batch's fields
+        return Place(row, env, jnp.broadcast_to(ring.size > 0, shape))
 
     def _chances(self, state: None, ring: Ring, place: Place) -> Chances:
         ones = jnp.ones(place.row.shape, jnp.float32)
         size = jnp.maximum(ring.size, 1).astype(jnp.float32)
-        return Chances(place, ones / size, ones * -jnp.log(size), ones)
+        return Chances(place, ones / size, -jnp.log(size), ones)
 
     def _drawable(self, state: None, ring: Ring) -> jax.Array:
         return ring.size

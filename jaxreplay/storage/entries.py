@@ -5,7 +5,7 @@ from typing import Self
 import jax
 
 from jaxreplay.node import Node
-from jaxreplay.storage.ring import Ring
+from jaxreplay.storage.ring import Place, Ring
 from jaxreplay.storage.table import Table
 from jaxreplay.validation import PyTree
 
@@ -20,11 +20,14 @@ class Entries(Node):
         return cls(ring, Table.empty(ring, spec))
 
     def spec(self) -> PyTree:
-        return self.table.spec(self.ring.head.ndim - 1)
+        return self.table.spec()
 
     def write(self, data: PyTree, mask: jax.Array) -> Self:
         ring, place = self.ring.append(mask)
-        return self.replace(ring=ring, table=self.table.write(ring, place, data))
+        return self.replace(ring=ring, table=self.table.write(ring.index(place), data))
+
+    def read(self, place: Place) -> PyTree:
+        return self.table.read(self.ring.index(place))
 
     def is_full(self) -> jax.Array:
         return self.ring.size == self.ring.capacity

@@ -47,10 +47,10 @@ class Change(NamedTuple):
     """
 
     before: Ring  # of the items
-    withdrawn: Place | None  # None if each was replaced in its row by an offered one
-    offered: Place  # [P + T, E]; the valid rows follow `before.head`
-    time: jax.Array  # [P + T, E], at which of the T steps each was offered
-    waits_at: jax.Array  # [P + T, E], its index among the next P candidates, or P if it is not pending
+    withdrawn: Place | None  # the oldest rows; None if each was replaced in its row by an offered one
+    offered: Place  # [N, E], the first N candidates, as no later one can be; the valid rows follow `before.head`
+    time: jax.Array | None  # [N, E], at which of the T steps each was offered; None if T is 1
+    started: jax.Array  # [T, E], whether each step started an item
 
 
 class Starts(Node):
@@ -82,7 +82,7 @@ class Items(Node):
     def first_step(self, item: Place) -> Place:
         if self.starts is None:
             return item
-        return item._replace(row=self.starts.step_row.read(self.starts.ring, item))
+        return item._replace(row=self.starts.step_row.read(self.starts.ring.index(item)))
 
     def latest_started(self, steps: Ring, step: Place) -> Place:
         """For each held step, the newest item on offer that starts there or earlier, if there is one."""
@@ -116,7 +116,11 @@ class Items(Node):
         """
         stride, most = self.rule.stride, self.rule.most_pending
         positions, taken = self.positions(mask, ends), running_count(mask)
-        start, last, offered, waits = self._candidates(positions, mask, ends)
+        started = mask & (positions[:-1] % stride == 0)
+        start, last, offered, waits = self._candidates(started, taken, ends)
+        if self.rule.boundary != "pad" and len(mask) < self.rule.length:
+            # No end hastens an item, so only the oldest pending ones can complete.
+            start, last, offered = (x[: -(-len(mask) // stride)] for x in (start, last, offered))
         old = self.ring(before)
         step_row = before.shift(before.head[None], start)
         evicted = before.count + taken[-1] - after.count
@@ -127,29 +131,27 @@ class Items(Node):
         else:
             withdrawn, ring = self._withdraw(self.starts.ring, before, evicted, most_evicted)
             ring, new = ring.append(offered)
-            starts = Starts(ring, self.starts.step_row.write(ring, new, step_row))
+            starts = Starts(ring, self.starts.step_row.write(ring.index(new), step_row))
         position = jnp.where(positions[-1] < stride, positions[-1], stride + positions[-1] % stride)
         items = self.replace(position=position, pending=count_true(waits), starts=starts)
-        waits_at = jnp.where(waits, most - 1 - (taken[-1:] - 1 - start) // stride, most)
-        return items, Change(old, withdrawn, new, _time_of(last, mask), waits_at)
+        return items, Change(old, withdrawn, new, _time_of(last, mask) if len(mask) > 1 else None, started)
 
     def clear(self) -> Self:
         starts = self.starts and self.starts.replace(ring=self.starts.ring.keeping(0))
         return self.replace(pending=jnp.zeros_like(self.pending), starts=starts)
 
     def _candidates(
-        self, positions: jax.Array, mask: jax.Array, ends: jax.Array
+        self, started: jax.Array, taken: jax.Array, ends: jax.Array
     ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
         """For each candidate: its first and last step, whether it is offered, and whether it still waits.
 
         Steps are counted in each environment, from 0 for the first that this write takes.
         """
         length, stride, boundary = self.rule
-        taken = running_count(mask)
         age = jnp.arange(self.rule.most_pending, dtype=jnp.int32)[::-1, None]
         earlier = -1 - (self.position[None] - 1) % stride - age * stride
         start = jnp.concatenate([earlier, taken - 1])
-        exists = jnp.concatenate([age < self.pending[None], mask & (positions[:-1] % stride == 0)])
+        exists = jnp.concatenate([age < self.pending[None], started])
 
         end = jax.lax.cummin(jnp.where(ends & (boundary != "cross"), taken - 1, _NEVER), reverse=True)
         end = jnp.concatenate([jnp.broadcast_to(end[:1], earlier.shape), end])
@@ -176,8 +178,6 @@ def _fewer(rows: Place, n: jax.Array) -> Place:
 
 def _time_of(step: jax.Array, mask: jax.Array) -> jax.Array:
     """The row of `mask` at which each environment took its given step."""
-    if len(mask) == 1:
-        return jnp.zeros_like(step)
     time, env = jnp.indices(mask.shape, jnp.int32)
     at = jnp.where(mask, running_count(mask) - 1, len(mask))
     times = jnp.zeros_like(time).at[at, env].set(time, mode="drop")

@@ -24,16 +24,19 @@ class Pairs(Node):
 
     def write(self, steps: Ring, place: Place, obs: PyTree, next_obs: PyTree) -> tuple[Self, Ring]:
         """Stores the steps that `steps` has just taken. Returns that ring too, less any that no longer fit."""
-        written = self.obs.write(steps, place, obs), self.next_obs.write(steps, place, next_obs)
-        return type(self)(*written), steps
+        index = steps.index(place)
+        return type(self)(self.obs.write(index, obs), self.next_obs.write(index, next_obs)), steps
 
-    def read(self, steps: Ring, place: Place, *, successor: bool) -> PyTree:
-        return (self.next_obs if successor else self.obs).read(steps, place)
+    def read_obs(self, step: jax.Array) -> PyTree:
+        return self.obs.read(step)
 
-    def read_next_stack(self, steps: Ring, earlier: Place, last: Place) -> PyTree:
-        """The `obs` of `earlier`, then the `next_obs` of `last`, joined along the places' last axis."""
-        parts = self.obs.read(steps, earlier), self.next_obs.read(steps, last)
-        return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, last.row.ndim - 1), *parts)
+    def read_next_obs(self, step: jax.Array) -> PyTree:
+        return self.next_obs.read(step)
+
+    def read_next_stack(self, earlier: jax.Array, last: jax.Array) -> PyTree:
+        """The `obs` of `earlier`, then the `next_obs` of `last`, joined along the indices' last axis."""
+        parts = self.obs.read(earlier), self.next_obs.read(last)
+        return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, last.ndim - 1), *parts)
 
     def is_full(self, steps: Ring) -> jax.Array:
         return steps.count == steps.capacity
@@ -51,7 +54,7 @@ class Frames(Node):
 
     ring: Ring
     obs: Table  # by frame
-    obs_row: Table  # by step: the frame that is its `obs`
+    frame: Table  # by step: the slots of its `obs` and `next_obs`, plus 1 so that 0 is none
     first_step: Table  # by frame: the oldest step that appended nothing before this frame
     newest: PyTree  # leaves [E, ...]; comparing with the frame in `obs` would make XLA copy that table
 
@@ -60,9 +63,9 @@ class Frames(Node):
         envs = len(steps.head)
         # The oldest step's `obs` may be an evicted frame, and each earlier step of its stack took up to two.
         ring = Ring.empty(envs, steps.capacity, spare=max(1, 2 * (steps.rows - steps.capacity)))
-        row = jax.ShapeDtypeStruct((), jnp.int32)
+        row, pair = jax.ShapeDtypeStruct((), jnp.int32), jax.ShapeDtypeStruct((2,), jnp.int32)
         newest = jax.tree.map(lambda leaf: jnp.zeros((envs, *leaf.shape), leaf.dtype), spec)
-        return cls(ring, Table.empty(ring, spec), Table.empty(steps, row), Table.empty(ring, row), newest)
+        return cls(ring, Table.empty(ring, spec), Table.empty(steps, pair), Table.empty(ring, row), newest)
 
     def write(self, steps: Ring, place: Place, obs: PyTree, next_obs: PyTree) -> tuple[Self, Ring]:
         """Stores the steps that `steps` has just taken. Returns that ring too, less any that no longer fit."""
@@ -76,31 +79,32 @@ class Frames(Node):
         second = Place(self.ring.shift(self.ring.head[None], appended - 1), place.env, mask)
         first = Place(self.ring.shift(second.row, -1), place.env, fresh)
         ring = self.ring.advance(appended[-1])
-        first_step = self.first_step.write(ring, first, place.row).write(
-            ring, second, jnp.where(fresh, steps.shift(place.row, 1), place.row)
-        )
+        at_first, at_second = ring.index(first), ring.index(second)
+        first_step = self.first_step.write(at_first, place.row)
+        first_step = first_step.write(at_second, jnp.where(fresh, steps.shift(place.row, 1), place.row))
 
         def oldest_step(head: jax.Array) -> PyTree:
-            return first_step.read(ring, Place(ring.shift(head, -ring.count), ring.envs, ring.count > 0))
+            return first_step.read(ring.index(Place(ring.shift(head, -ring.count), ring.envs, ring.count > 0)))
 
         oldest, head = read_first(oldest_step, ring.head, (ring, first_step))
         frames = self.replace(
             ring=ring.replace(head=head),
-            obs=self.obs.write(ring, first, obs).write(ring, second, next_obs),
-            obs_row=self.obs_row.write(steps, place, first.row),
+            obs=self.obs.write(at_first, obs).write(at_second, next_obs),
+            frame=self.frame.write(steps.index(place), jnp.stack([ring.slot(first), ring.slot(second)], -1) + 1),
             first_step=first_step,
             newest=jax.tree.map(lambda leaf: leaf[0], self._next_obs_at(latest[-1:], next_obs)),
         )
         return frames, steps.keeping(steps.shift(steps.shift(steps.head, -1), -oldest) + 1)
 
-    def read(self, steps: Ring, place: Place, *, successor: bool) -> PyTree:
-        return self.obs.read(self.ring, self._frame(steps, place, successor))
+    def read_obs(self, step: jax.Array) -> PyTree:
+        return self._read(self.frame.read(step)[..., 0])
 
-    def read_next_stack(self, steps: Ring, earlier: Place, last: Place) -> PyTree:
-        """The `obs` of `earlier`, then the `next_obs` of `last`, joined along the places' last axis."""
-        older, newest = self._frame(steps, earlier, False), self._frame(steps, last, True)
-        row, valid = (jnp.concatenate([older[i], newest[i]], -1) for i in (0, 2))
-        return self.obs.read(self.ring, Place(row, last.env, valid))
+    def read_next_obs(self, step: jax.Array) -> PyTree:
+        return self._read(self.frame.read(step)[..., 1])
+
+    def read_next_stack(self, earlier: jax.Array, last: jax.Array) -> PyTree:
+        """The `obs` of `earlier`, then the `next_obs` of `last`, joined along the indices' last axis."""
+        return self._read(jnp.concatenate([self.frame.read(earlier)[..., 0], self.frame.read(last)[..., 1]], -1))
 
     def is_full(self, steps: Ring) -> jax.Array:
         return self.ring.count + 2 > self.ring.capacity
@@ -108,9 +112,8 @@ class Frames(Node):
     def clear(self) -> Self:
         return self.replace(ring=self.ring.keeping(0))
 
-    def _frame(self, steps: Ring, place: Place, successor: bool) -> Place:
-        row = self.ring.shift(self.obs_row.read(steps, place), int(successor))
-        return Place(row, place.env, jnp.broadcast_to(place.valid, row.shape))
+    def _read(self, frame: jax.Array) -> PyTree:
+        return self.obs.read(jnp.where(frame > 0, frame - 1, self.ring.slots).astype(jnp.uint32))
 
     def _next_obs_at(self, times: jax.Array, next_obs: PyTree) -> PyTree:
         """Each environment's `next_obs` at the given times of this write; -1 is the one before it."""

@@ -116,6 +116,10 @@ class Ring(Node):
         """A flat index in which each environment's rows are adjacent."""
         return place.env * self.rows + place.row
 
+    def index(self, place: Place) -> jax.Array:
+        """For a `Table`: the slot, or one past its end, where a write is dropped and a read finds zeros."""
+        return jnp.where(place.valid, self.slot(place), self.slots + 1).astype(jnp.uint32)
+
     def at_slot(self, slot: jax.Array) -> Place:
         env = jax.lax.div(slot, jnp.int32(self.rows))
         return Place(slot - env * self.rows, env, jnp.ones_like(slot, bool))

@@ -41,7 +41,7 @@ class Steps(Node):
 
     def spec(self) -> Transition:
         tables = self.observations.obs, self.action, self.reward, self.extras
-        obs, action, reward, extras = (table.spec(self.ring.head.ndim - 1) for table in tables)
+        obs, action, reward, extras = (table.spec() for table in tables)
         flag = jax.ShapeDtypeStruct((), bool)
         return Transition(obs, action, reward, obs, terminated=flag, truncated=flag, extras=extras)
 
@@ -49,6 +49,7 @@ class Steps(Node):
         """Appends the steps of `[T, E]` that `mask` selects. They must fit in the ring together."""
         ring, place = self.ring.append(mask)
         observations, ring = self.observations.write(ring, place, data.obs, data.next_obs)
+        index = ring.index(place)
         ending = jnp.where(
             data.terminated,
             jnp.where(data.truncated, BOTH, TERMINATED),
@@ -57,10 +58,10 @@ class Steps(Node):
         return self.replace(
             ring=ring,
             observations=observations,
-            action=self.action.write(ring, place, data.action),
-            reward=self.reward.write(ring, place, data.reward),
-            extras=self.extras.write(ring, place, data.extras),
-            ending=self.ending.write(ring, place, ending.astype(jnp.uint8)),
+            action=self.action.write(index, data.action),
+            reward=self.reward.write(index, data.reward),
+            extras=self.extras.write(index, data.extras),
+            ending=self.ending.write(index, ending.astype(jnp.uint8)),
         )
 
     def end_episodes(self, mask: jax.Array) -> Self:
@@ -80,33 +81,36 @@ class Steps(Node):
             return self.ring.window(start, 0, 1), start.valid.astype(jnp.int32)
         window = self.ring.window(start, 0, length)
         offset = jax.lax.broadcasted_iota(jnp.int32, window.row.shape, start.row.ndim)
-        last = jnp.min(jnp.where(self.ending.read(self.ring, window) > GOES_ON, offset, length - 1), -1)
+        last = jnp.min(jnp.where(self.ending.read(self.ring.index(window)) > GOES_ON, offset, length - 1), -1)
         return window.only(offset <= last[..., None]), jnp.where(start.valid, last + 1, 0)
 
     def read(self, first: Place, last: Place, *, stacked: bool = True) -> Transition:
         """Steps whose `next_obs` and flags come from `last`, and the rest from `first`."""
         ring, observations = self.ring, self.observations
+        start, end = ring.index(first), ring.index(last)
         if stacked and self.frame_stack > 1:
-            obs = observations.read(ring, self._stack(first, self.frame_stack), successor=False)
-            earlier = self._stack(last, self.frame_stack - 1)
-            next_obs = observations.read_next_stack(ring, earlier, ring.window(last, 0, 1))
+            obs = observations.read_obs(self._stack(first, self.frame_stack))
+            next_obs = observations.read_next_stack(self._stack(last, self.frame_stack - 1), end[..., None])
         else:
-            obs = observations.read(ring, first, successor=False)
-            next_obs = observations.read(ring, last, successor=True)
-        ending = self.ending.read(ring, last)
+            obs, next_obs = observations.read_obs(start), observations.read_next_obs(end)
+        ending = self.ending.read(end)
         return Transition(
             obs,
-            self.action.read(ring, first),
-            self.reward.read(ring, first),
+            self.action.read(start),
+            self.reward.read(start),
             next_obs,
             terminated=ending >= TERMINATED,
             truncated=(ending != GOES_ON) & (ending != TERMINATED),
-            extras=self.extras.read(ring, first),
+            extras=self.extras.read(start),
         )
 
-    def _stack(self, newest: Place, length: int) -> Place:
-        """The `length` steps up to each place, valid back to the start of its episode."""
+    def rewards(self, place: Place) -> jax.Array:
+        rewards: jax.Array = self.reward.read(self.ring.index(place))
+        return rewards
+
+    def _stack(self, newest: Place, length: int) -> jax.Array:
+        """The index of the `length` steps up to each place, valid back to the start of its episode."""
         window = self.ring.window(newest, 1 - length, 1)
         offset = jax.lax.broadcasted_iota(jnp.int32, window.row.shape, newest.row.ndim)
-        ended = (self.ending.read(self.ring, window) >= TRUNCATED) & (offset < length - 1)
-        return window.only(offset > jnp.max(jnp.where(ended, offset, -1), -1, keepdims=True))
+        ended = (self.ending.read(self.ring.index(window)) >= TRUNCATED) & (offset < length - 1)
+        return self.ring.index(window.only(offset > jnp.max(jnp.where(ended, offset, -1), -1, keepdims=True)))

@@ -1,48 +1,54 @@
 """A pytree with one row for each slot of a ring: the only code that writes or reads stored data."""
 
+import math
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 
 from jaxreplay.node import Node, static
-from jaxreplay.storage.ring import Place, Ring
-from jaxreplay.validation import PyTree
+from jaxreplay.storage.ring import Ring
+from jaxreplay.validation import PyTree, Shape
 
 
 class Table(Node):
-    """The last row is never written, so a place that is not valid reads as zeros by a plain gather."""
+    """The last row is never written, so a place that is not valid reads as zeros by a plain gather.
 
-    columns: PyTree  # leaves [slots + 1, ...]
-    dtypes: tuple[Any, ...] = static()  # of the leaves, as the caller sees them
+    It is indexed by what `Ring.index` gives.
+    """
+
+    columns: PyTree  # leaves [slots + 1] or [slots + 1, n]: a flat row is copied in one run
+    kinds: tuple[tuple[Shape, Any], ...] = static()  # each leaf's shape and dtype, as the caller sees them
 
     @classmethod
     def empty(cls, ring: Ring, spec: PyTree) -> Self:
-        columns = jax.tree.map(lambda leaf: jnp.zeros((ring.slots + 1, *leaf.shape), _held_as(leaf.dtype)), spec)
-        return cls(columns, tuple(leaf.dtype for leaf in jax.tree.leaves(spec)))
+        def column(leaf: Any) -> jax.Array:
+            flat = (math.prod(leaf.shape),) if leaf.shape else ()
+            return jnp.zeros((ring.slots + 1, *flat), _held_as(leaf.dtype))
 
-    def spec(self, leading_axes: int = 0) -> PyTree:
-        """The shapes and dtypes of one row. `leading_axes` counts those that `vmap` added to the state."""
-        return self._map(lambda column, dtype: jax.ShapeDtypeStruct(column.shape[leading_axes + 1 :], dtype))
+        return cls(jax.tree.map(column, spec), tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(spec)))
 
-    def write(self, ring: Ring, place: Place, values: PyTree) -> Self:
+    def spec(self) -> PyTree:
+        """The shapes and dtypes of one row."""
+        return jax.tree.unflatten(jax.tree.structure(self.columns), [jax.ShapeDtypeStruct(*k) for k in self.kinds])
+
+    def write(self, index: jax.Array, values: PyTree) -> Self:
         """Writes the valid places, which must be distinct."""
-        slot = jnp.where(place.valid, ring.slot(place), ring.slots + 1).astype(jnp.uint32)
 
         def put(column: jax.Array, value: jax.Array) -> jax.Array:
-            return column.at[slot].set(_reinterpret(value, column.dtype), mode="drop")
+            rows = _reinterpret(value, column.dtype).reshape(index.shape + column.shape[1:])
+            return column.at[index].set(rows, mode="drop")
 
         return self.replace(columns=jax.tree.map(put, self.columns, values))
 
-    def read(self, ring: Ring, place: Place) -> PyTree:
-        slot = jnp.where(place.valid, ring.slot(place), ring.slots).astype(jnp.uint32)
+    def read(self, index: jax.Array) -> PyTree:
         # Without the barrier XLA redoes the index arithmetic for each element of each row.
-        slot = jax.lax.optimization_barrier(slot)
-        return self._map(lambda column, dtype: _reinterpret(column.at[slot].get(mode="promise_in_bounds"), dtype))
+        index = jax.lax.optimization_barrier(index)
 
-    def _map(self, function: Any) -> PyTree:
-        columns, structure = jax.tree.flatten(self.columns)
-        return jax.tree.unflatten(structure, map(function, columns, self.dtypes))
+        def take(column: jax.Array, spec: Any) -> jax.Array:
+            return _reinterpret(column.at[index].get(mode="clip"), spec.dtype).reshape(index.shape + spec.shape)
+
+        return jax.tree.map(take, self.columns, self.spec())
 
 
 def _held_as(dtype: Any) -> Any:

@@ -12,7 +12,7 @@ from jaxreplay.interop.gymnax import GymnaxEnv, to_transition
 @pytest.mark.parametrize("num_envs", [None, 2])
 @pytest.mark.parametrize(("limit", "flag"), [(3, "truncated"), (500, "terminated")])
 def test_an_episode_ends_on_its_true_final_observation(num_envs, limit, flag):
-    gymnax = pytest.importorskip("gymnax", minversion="1.1")
+    gymnax = pytest.importorskip("gymnax")
     with jax.numpy_dtype_promotion("standard"):
         env, params = gymnax.make("CartPole-v1")
         envs = GymnaxEnv(env, params.replace(max_steps_in_episode=limit), num_envs=num_envs)

@@ -28,9 +28,7 @@ def test_time_in_the_middle_and_trailing_axes_that_the_flags_lack(name):
     first, other = random_arguments(0), random_arguments(1)
     data = ("rewards", "values", "next_values", "next_q", "ratios")  # next_ratios stays like the flags
     second = first | {key: other[key] for key in data}
-    both = map_arrays(np.transpose, first) | {
-        key: np.stack([first[key].T, second[key].T], -1) for key in data
-    }
+    both = map_arrays(np.transpose, first) | {key: np.stack([first[key].T, second[key].T], -1) for key in data}
     desired = np.stack([expected(name, x).swapaxes(1, 2) for x in (first, second)], -1)
     assert_close(call(name, both, time_axis=1), desired)
     assert_close(call(name, both, time_axis=-2), desired)

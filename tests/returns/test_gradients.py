@@ -64,9 +64,7 @@ def test_nan_does_not_leave_its_episode(name, horizon, flag):
     middle[4:9] = True
     dirty = with_nan(clean, middle, FLOATS)
     assert_close(call(name, dirty)[:, ~middle], expected(name, clean)[:, ~middle])
-    jax.tree.map(
-        lambda a, b: assert_close(a[~middle], b[~middle]), gradients(name, dirty), gradients(name, clean)
-    )
+    jax.tree.map(lambda a, b: assert_close(a[~middle], b[~middle]), gradients(name, dirty), gradients(name, clean))
 
 
 def test_nan_behind_a_terminal_stays_out_of_the_gradient_of_a_scalar_gamma():

@@ -148,9 +148,7 @@ def test_bfloat16_is_computed_in_float32(name):
     narrow = {k: jnp.asarray(x, jnp.bfloat16) for k, x in floats.items()}
     result = call(name, arguments | narrow)
     assert result.dtype == np.float32
-    np.testing.assert_array_equal(
-        result, call(name, arguments | {k: np.float32(x) for k, x in narrow.items()})
-    )
+    np.testing.assert_array_equal(result, call(name, arguments | {k: np.float32(x) for k, x in narrow.items()}))
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.int8, jnp.float32, bool])

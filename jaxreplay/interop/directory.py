@@ -1,0 +1,130 @@
+"""A checkpoint on disk: a manifest that is replaced in one step, and the Orbax folder that it names."""
+
+import contextlib
+import hashlib
+import json
+import os
+import pickle
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import jax
+
+from jaxreplay.interop.file_format import VERSION
+
+PathLike = str | os.PathLike[str]
+
+_MANIFEST = "jaxreplay.json"
+_ARRAYS = re.compile(r"jaxreplay-arrays-(\d+)")  # also starts the names of Orbax's unfinished folders
+
+
+def save_object(directory: PathLike, name: str, obj: Any) -> Path:
+    """Pickles `obj` to `directory/name.pkl`, making the directory, and returns that path.
+
+    The file is replaced in one step, so a failed write leaves the old one. A pickle suits small
+    objects that the same code will read back soon: settings, buffers' definitions, logs. It does not
+    suit states, whose fields may change in any release (use `save`), nor anything shared, since
+    reading a pickle can run any code.
+    """
+    if not name or Path(name).name != name:
+        raise ValueError(f"name: expected a file name without directories, got {name!r}.")
+    path = _absolute(directory) / f"{name}.pkl"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with _replacing(path) as file:
+        pickle.dump(obj, file)
+    return path
+
+
+def commit(path: PathLike, manifest: dict[str, Any], write_arrays: Callable[[Path], None]) -> None:
+    """Writes the arrays beside the old ones, then points the manifest at them. Every process calls it."""
+    root = _absolute(path)
+    names = [entry.name for entry in root.iterdir()] if root.is_dir() else []
+    foreign = [name for name in names if not _is_leftover(name)] if _MANIFEST not in names else []
+    if foreign or (root.exists() and not root.is_dir()):
+        raise FileExistsError(f"{root} holds something other than a checkpoint. Choose a new path or an empty folder.")
+    number = max((int(match[1]) for name in names if (match := _ARRAYS.match(name))), default=0) + 1
+    arrays = root / f"jaxreplay-arrays-{number}"
+    _wait_for_all("listed")
+    root.mkdir(parents=True, exist_ok=True)
+    write_arrays(arrays)
+    if jax.process_index() == 0:
+        files = {file.relative_to(arrays).as_posix(): _digest(file) for file in arrays.rglob("*") if file.is_file()}
+        content = {"version": VERSION, "arrays": arrays.name, "files": files, **manifest}
+        with _replacing(root / _MANIFEST) as file:
+            file.write(json.dumps(content | {"sha256": _seal(content)}).encode())
+        for entry in root.iterdir():
+            if _is_leftover(entry.name) and entry != arrays:
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+    _wait_for_all("committed")
+
+
+def read_manifest(path: PathLike) -> dict[str, Any]:
+    file = _absolute(path) / _MANIFEST
+    if not file.is_file():
+        raise FileNotFoundError(f"There is no finished checkpoint at {file.parent}: {_MANIFEST} is missing.")
+    try:
+        manifest: dict[str, Any] = json.loads(file.read_bytes())
+        newer = manifest["version"] > VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"The checkpoint is damaged: {file} cannot be read ({error!r}).") from error
+    if newer:
+        raise ValueError(
+            f"{file.parent} has format {manifest['version']}, and this jaxreplay reads up to {VERSION}. Upgrade it."
+        )
+    if manifest.pop("sha256", None) != _seal(manifest):
+        raise ValueError(f"The checkpoint is damaged: {file} has changed since it was saved.")
+    return manifest
+
+
+def verified_arrays(path: PathLike, manifest: dict[str, Any]) -> Path:
+    """The Orbax folder, once every file is as it was saved. Orbax itself reads altered values unawares."""
+    arrays: Path = _absolute(path) / manifest["arrays"]
+    for name, digest in manifest["files"].items():
+        if not (file := arrays / name).is_file():
+            raise ValueError(f"The checkpoint is damaged: {file} is missing.")
+        if _digest(file) != digest:
+            raise ValueError(f"The checkpoint is damaged: {file} has changed since it was saved.")
+    return arrays
+
+
+def _absolute(path: PathLike) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def _is_leftover(name: str) -> bool:
+    """Whether an entry is one that a save makes and a later save removes."""
+    return bool(_ARRAYS.match(name)) or name.startswith(f".{_MANIFEST}.")
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _seal(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _wait_for_all(stage: str) -> None:
+    if jax.process_count() > 1:
+        from jax.experimental import multihost_utils
+
+        multihost_utils.sync_global_devices(f"jaxreplay-{stage}")
