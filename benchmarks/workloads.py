@@ -51,10 +51,6 @@ def make_steps(w: Workload, count: int) -> jxr.Transition:
     return jax.device_put(jxr.Transition(obs, action, reward, next_obs, terminated=terminated, truncated=truncated))
 
 
-def make_inputs(w: Workload):
-    return make_steps(w, STEPS)
-
-
 def fill(extend, state, w: Workload):
     """The state after more steps than it holds, from `extend(state, steps of [T, envs])`."""
     count = min(w.rows // 2, max(STEPS, 2**20 // w.envs // int(np.prod(w.obs_shape))))

@@ -50,12 +50,17 @@ def commit(path: PathLike, manifest: dict[str, Any], write_arrays: Callable[[Pat
     arrays = root / f"jaxreplay-arrays-{number}"
     _wait_for_all("listed")
     root.mkdir(parents=True, exist_ok=True)
-    write_arrays(arrays)
+    try:
+        write_arrays(arrays)
+        if jax.process_index() == 0:
+            files = {file.relative_to(arrays).as_posix(): _digest(file) for file in arrays.rglob("*") if file.is_file()}
+            content = {"version": VERSION, "arrays": arrays.name, "files": files, **manifest}
+            with _replacing(root / _MANIFEST) as file:
+                file.write(json.dumps(content | {"sha256": _seal(content)}).encode())
+    except (OSError, ValueError):  # TensorStore reports its failures as ValueError
+        shutil.rmtree(arrays, ignore_errors=True)  # on a full disk, it would keep the next save from fitting
+        raise
     if jax.process_index() == 0:
-        files = {file.relative_to(arrays).as_posix(): _digest(file) for file in arrays.rglob("*") if file.is_file()}
-        content = {"version": VERSION, "arrays": arrays.name, "files": files, **manifest}
-        with _replacing(root / _MANIFEST) as file:
-            file.write(json.dumps(content | {"sha256": _seal(content)}).encode())
         for entry in root.iterdir():
             if _is_leftover(entry.name) and entry != arrays:
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()

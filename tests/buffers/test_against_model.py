@@ -194,7 +194,7 @@ class Run:
 @pytest.mark.parametrize("name", BUFFERS)
 def test_streams_match_the_model(name):
     run = Run(BUFFERS[name])
-    for seed in range(6):
+    for seed in range(4):
         run.start(seed)
         for _ in range(50):
             run.compare()

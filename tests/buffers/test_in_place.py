@@ -91,6 +91,24 @@ def test_rollouts():
     assert scratch(run, jax.eval_shape(buffer.init, EXAMPLE), STEP) < SMALLEST_COPY / 8
 
 
+@pytest.mark.parametrize(
+    "buffer",
+    [
+        jxr.TransitionBuffer(CAPACITY, sampler=jxr.Prioritized()),
+        jxr.SequenceBuffer(CAPACITY, 4, stride=2, compact=True, sampler=jxr.Prioritized()),
+    ],
+    ids=["transition", "sequence"],
+)
+def test_one_environment_and_a_batch_of_one(buffer):
+    def step(state, key):
+        state = buffer.add(state, EXAMPLE)
+        batch = buffer.sample(state, key, 1)
+        return buffer.update_priorities(state, batch.ids, batch.weights), batch
+
+    state = jax.eval_shape(buffer.init, EXAMPLE)
+    assert scratch(lambda state: jax.lax.scan(step, state, jax.random.split(KEY)), state) < SMALLEST_COPY / 8
+
+
 @pytest.mark.parametrize("words", [1, 128])
 def test_scratch_memory_does_not_grow_with_capacity(words):
     def used(capacity):

@@ -1,4 +1,4 @@
-"""The same steps on flashbax, and the floor: a bare write and gather of the same bytes."""
+"""The same steps on flashbax, with the glue that it leaves to its user."""
 
 import warnings
 
@@ -9,14 +9,7 @@ import jax.numpy as jnp
 from benchmarks.workloads import ALPHA, BETA, EPSILON, GAMMA, Workload, example, fill, td_errors
 
 
-def flashbax_step(w: Workload, *, keep_next_obs: bool):
-    """A step of add, sample, glue and update, and a full state for it.
-
-    Without `keep_next_obs` the successor is the next step's `obs`, as flashbax's own flat buffer has it.
-    That stores half as much, and is wrong at a truncation.
-    """
-    fields = ["obs", "action", "reward", "terminated", "truncated", *["next_obs"] * keep_next_obs]
-    span = (w.length or w.n_step + w.stack - 1) + (not keep_next_obs)
+def make_flashbax(w: Workload, span: int):
     settings = {
         "add_batch_size": w.envs,
         "sample_batch_size": w.batch,
@@ -27,9 +20,19 @@ def flashbax_step(w: Workload, *, keep_next_obs: bool):
     with warnings.catch_warnings(action="ignore"):
         if w.prioritized:
             device = jax.default_backend()
-            buffer = flashbax.make_prioritised_trajectory_buffer(**settings, priority_exponent=ALPHA, device=device)
-        else:
-            buffer = flashbax.make_trajectory_buffer(**settings)
+            return flashbax.make_prioritised_trajectory_buffer(**settings, priority_exponent=ALPHA, device=device)
+        return flashbax.make_trajectory_buffer(**settings)
+
+
+def flashbax_step(w: Workload, *, keep_next_obs: bool):
+    """A step of add, sample, glue and update, and a full state for it.
+
+    Without `keep_next_obs` the successor is the next step's `obs`, as flashbax's own flat buffer has it.
+    That stores half as much, and is wrong at a truncation.
+    """
+    fields = ["obs", "action", "reward", "terminated", "truncated", *["next_obs"] * keep_next_obs]
+    span = (w.length or w.n_step + w.stack - 1) + (not keep_next_obs)
+    buffer = make_flashbax(w, span)
 
     def extend(state, steps):
         return buffer.add(state, {name: getattr(steps, name).swapaxes(0, 1) for name in fields})
@@ -48,10 +51,10 @@ def flashbax_step(w: Workload, *, keep_next_obs: bool):
     return step, fill(extend, jax.tree.map(lambda leaf: jnp.array(leaf, leaf.dtype), state), w)
 
 
-def weights(probabilities):
+def weights(probabilities, beta=BETA):
     """flashbax can return rows of probability 0, which must not count."""
-    raw = jnp.where(probabilities > 0, probabilities**-BETA, 0)
-    return raw / raw.max()
+    raw = jnp.where(probabilities > 0, probabilities**-beta, 0)
+    return raw / jnp.maximum(raw.max(), 1)
 
 
 def sequences(w: Workload, window):
@@ -87,29 +90,3 @@ def transitions(w: Workload, window):
         "obs": jnp.where((now >= began).reshape(shape), window["obs"][:, : w.stack], 0),
         "next_obs": jnp.where((later >= began).reshape(shape), window["obs"][rows[:, None], later], 0),
     }
-
-
-def floor_step(w: Workload):
-    """Writes each step to the next row, and gathers a batch's bytes from rows that cost nothing to choose."""
-    fields = ["obs", "action", "reward", "terminated", *["next_obs"] * (w.stack == 1)]
-
-    def step(state, inputs):
-        (store, row), words = state, jax.random.key_data(inputs[1])
-        store = {
-            name: jax.lax.dynamic_update_slice_in_dim(leaf, getattr(inputs[0], name), row * w.envs, 0)
-            for name, leaf in store.items()
-        }
-        starts = (jnp.arange(w.batch, dtype=jnp.uint32) * (words[0] | 1) + words[1] + row * 7919) % w.capacity
-
-        def gather(name, start, count):
-            slots = (starts[:, None] + start + jnp.arange(count, dtype=jnp.uint32)) % w.capacity
-            return store[name].at[jax.lax.optimization_barrier(slots)].get(mode="promise_in_bounds")
-
-        batch = {name: gather(name, 0, w.length or (w.stack if name == "obs" else 1)) for name in fields}
-        if w.stack > 1:
-            batch["next_obs"] = gather("obs", w.n_step, w.stack)
-        return (store, (row + 1) % w.rows), batch
-
-    leaves = {name: getattr(example(w), name) for name in fields}
-    store = {name: jnp.ones((w.capacity, *leaf.shape), leaf.dtype) for name, leaf in leaves.items()}
-    return step, (store, jnp.uint32(0))

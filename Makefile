@@ -1,0 +1,57 @@
+# Every target sets up the environment that it needs. Only Python 3.11 or later and make are required.
+PYTHON ?= python3
+BIN := .venv/bin
+UV := $(BIN)/uv
+# The newest JAX needs a later Python than the oldest that we support. uv finds or fetches one.
+NEWEST_PYTHON ?= 3.12
+OLDEST_JAX := $(shell sed -n 's/.*"jax>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+PYTEST := -m pytest -q -n auto --dist worksteal
+
+.PHONY: demo test lint test-newest test-oldest test-wheel bench bench-newest
+
+demo: .venv/examples.stamp
+	$(BIN)/python examples/dqn.py $(ARGS)
+
+test: lint
+	$(BIN)/python $(PYTEST) $(ARGS)
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# gymnax would hold JAX back, so these two leave it out and its tests skip.
+test-newest: $(UV)
+	$(UV) venv -q --allow-existing --python '$(NEWEST_PYTHON)' .venv-newest
+	$(UV) pip install -q --upgrade --python .venv-newest -e '.[test]'
+	.venv-newest/bin/python $(PYTEST) $(ARGS)
+
+test-oldest: $(UV)
+	$(UV) venv -q --allow-existing --python $(BIN)/python .venv-oldest
+	$(UV) pip install -q --python .venv-oldest -e '.[test]' 'jax==$(OLDEST_JAX)' 'jaxlib==$(OLDEST_JAX)'
+	.venv-oldest/bin/python $(PYTEST) $(ARGS)
+
+# The README's example, outside the checkout, with only the wheel and what it requires.
+test-wheel: $(UV)
+	$(UV) build -q --clear --wheel --python $(BIN)/python
+	$(UV) venv -q --clear --python $(BIN)/python .venv-wheel
+	$(UV) pip install -q --python .venv-wheel dist/*.whl
+	awk '/^```python/ {on = 1; next} on && /^```/ {exit} on' README.md | (cd / && '$(CURDIR)/.venv-wheel/bin/python' -)
+
+bench: .venv/examples.stamp .venv/bench.stamp
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# gymnax runs on the newest JAX, though its pins forbid it, so it comes without them; it imports seaborn.
+bench-newest: $(UV)
+	$(UV) venv -q --allow-existing --python '$(NEWEST_PYTHON)' .venv-bench
+	$(UV) pip install -q --upgrade --python .venv-bench -e '.[bench]' seaborn
+	$(UV) pip install -q --python .venv-bench --no-deps 'gymnax>=1.1'
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+$(UV):
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -q uv
+
+.venv/%.stamp: pyproject.toml | $(UV)
+	$(UV) pip install -q --python $(BIN)/python -e '.[$*]'
+	touch $@

@@ -1,0 +1,127 @@
+"""Replay steps beside their peers, and what each option of ours costs."""
+
+import dataclasses
+import functools
+
+import jax
+
+import jaxreplay as jxr
+from benchmarks import on_cpprb
+from benchmarks.floor import floor_step
+from benchmarks.on_flashbax import flashbax_step
+from benchmarks.timing import Scanned, called, micros, print_table, race, ratio
+from benchmarks.workloads import STEPS, WORKLOADS, Workload, example, make_buffer, make_steps, ours
+
+
+def compare(name: str, w: Workload, rounds: int) -> dict:
+    steps = make_steps(w, STEPS)
+    contenders = {"ours": Scanned(*ours(w), steps), "floor": Scanned(*floor_step(w), steps)}
+    glues = {"successor": False} | ({"pairs": True} if w.stack == 1 else {})
+    contenders |= {glue: Scanned(*flashbax_step(w, keep_next_obs=keep), steps) for glue, keep in glues.items()}
+    if on_cpprb.INSTALLED and w.n_step == 1 and not w.length:
+        contenders["cpprb"] = on_cpprb.cpprb_contender(w)
+    times = race(contenders, rounds)
+    best = min(glues, key=lambda glue: micros(times[glue]))
+    us, them = contenders["ours"], contenders[best]
+    return {
+        "workload": name,
+        "µs": f"{micros(times['ours']):.0f}",
+        "flashbax µs": f"{micros(times[best]):.0f}",
+        "against flashbax": f"{ratio(times[best], times['ours']):.2f}x",
+        "against cpprb": f"{ratio(times['cpprb'], times['ours']):.1f}x" if "cpprb" in times else "",
+        "over the floor": f"{ratio(times['ours'], times['floor']):.2f}x",
+        "bytes a step (flashbax)": f"{us.state_bytes / w.capacity:.0f} ({them.state_bytes / w.capacity:.0f})",
+        "scratch kB (flashbax)": f"{us.scratch_bytes / 1e3:.0f} ({them.scratch_bytes / 1e3:.0f})",
+        "compile s (flashbax)": f"{us.compile_seconds:.1f} ({them.compile_seconds:.1f})",
+    }
+
+
+def workloads(rounds: int) -> None:
+    print_table("Replay steps", (compare(name, w, rounds) for name, w in WORKLOADS.items()))
+
+
+def option_steps(capacity: int):
+    """By name, a function that gives a step and a full state."""
+    w = Workload(capacity=capacity, obs_shape=(4,))
+    p, uniform = dataclasses.replace(w, prioritized=True), make_buffer(w)
+    padded = jxr.SequenceBuffer(capacity, 64, num_envs=w.envs, sampler=jxr.Prioritized())
+    episodes = jxr.EpisodeBuffer(capacity, 64, num_envs=w.envs)
+
+    def sampling(**options):
+        return lambda state, key: uniform.sample(state, key, w.batch, **options)
+
+    return {
+        "uniform": lambda: ours(w),
+        "`replace=False`": lambda: ours(w, uniform, sampling(replace=False)),
+        "`recent=32`": lambda: ours(w, uniform, sampling(recent=32)),
+        "`size` after each add": lambda: (lambda s, x: (s := uniform.add(s, x[0]), uniform.size(s)), ours(w)[1]),
+        "prioritized": lambda: ours(p),
+        '`max_over="buffer"`': lambda: ours(p, make_buffer(p, max_over="buffer")),
+        "prioritized padded sequences": lambda: ours(dataclasses.replace(w, batch=32), padded),
+        "`sample_steps`": lambda: ours(w, episodes, functools.partial(episodes.sample_steps, batch_size=w.batch)),
+    }
+
+
+def options(rounds: int) -> None:
+    steps, capacities = make_steps(Workload(obs_shape=(4,)), STEPS), {"µs at 2^14": 2**14, "µs at 2^22": 2**22}
+
+    def row(name):
+        times = race({c: Scanned(*option_steps(n)[name](), steps) for c, n in capacities.items()}, rounds)
+        return {"option": name} | {column: f"{micros(seconds):.0f}" for column, seconds in times.items()}
+
+    print_table("Options (4 float32, 64 environments)", map(row, option_steps(2**14)))
+
+
+def writes(rounds: int) -> None:
+    def single_adds(words, capacity):
+        buffer, items = jxr.ItemBuffer(capacity), jax.numpy.ones((1000, words))
+
+        def step(state, inputs):
+            state = buffer.add(state, inputs[0])
+            return state, buffer.newest(state, 1).data
+
+        return Scanned(step, buffer.init(items[0]), items)
+
+    def small(words):
+        times = race({capacity: single_adds(words, capacity) for capacity in (10**3, 10**6)}, rounds)
+        return {"item bytes": 4 * words} | {f"ns at {c:,}": f"{micros(t) * 1e3:.0f}" for c, t in times.items()}
+
+    print_table("One item added and read back, in a loop", map(small, (1, 32, 128)))
+
+    def bulk(prioritized):
+        w = Workload(prioritized, envs=1, n_step=3)
+        buffer, steps = make_buffer(w), make_steps(w, 100_000)
+        extend, state = jax.jit(buffer.extend, donate_argnums=0), [buffer.init(example(w))]
+
+        def run():
+            state[0] = extend(state[0], steps)
+            return state[0]
+
+        times = race({"extend": called(run), "copy": called(jax.jit(lambda x: x), steps)}, rounds)
+        row = {"sampler": type(buffer.sampler).__name__, "ms": f"{micros(times['extend']) / 1e3:.1f}"}
+        return row | {"over a copy of the steps": f"{ratio(times['extend'], times['copy']):.1f}x"}
+
+    print_table("One `extend` of 100,000 steps (3-step, 32 float32)", map(bulk, (False, True)))
+
+
+def stateful(rounds: int) -> None:
+    def row(capacity):
+        w = Workload(prioritized=True, capacity=capacity)
+        replay, steps = jxr.Stateful(make_buffer(w)), on_cpprb.host_steps(w)
+
+        def add_ours():
+            for step in steps:
+                replay.add(jxr.Transition(**step, truncated=None))
+            jax.block_until_ready(replay.state)
+            return STEPS
+
+        def add_theirs():
+            for step in steps:
+                peer.add(**step)
+            return STEPS
+
+        peer = on_cpprb.INSTALLED and on_cpprb.make_cpprb(w)
+        times = race({"`Stateful`": add_ours} | ({"cpprb": add_theirs} if peer else {}), rounds)
+        return {"capacity": f"{capacity:,}"} | {f"{name} µs": f"{micros(t):.0f}" for name, t in times.items()}
+
+    print_table("A prioritized `add` of 64 NumPy steps from Python", map(row, (2**12, 2**17, 2**22)))

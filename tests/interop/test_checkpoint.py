@@ -1,0 +1,276 @@
+"""What is saved loads whole, an old checkpoint is never lost, and a mismatch is never papered over."""
+
+import dataclasses
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxreplay as jxr
+from jaxreplay.interop import arrays, directory
+from tests.buffers.support import EXAMPLE, KEY, filled, held, steps
+from tests.interop.every_state import OBJECTS, build
+
+ROOT = Path(__file__).parents[2]
+BUFFER = jxr.TransitionBuffer(20, n_step=2, sampler=jxr.Prioritized())
+
+
+def bits(tree):
+    """The structure, and each leaf's kind, type and bytes."""
+
+    def of(leaf):
+        if not hasattr(leaf, "dtype"):
+            return leaf
+        plain = jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+        return isinstance(leaf, jax.Array), str(leaf.dtype), leaf.shape, np.asarray(plain).tobytes()
+
+    return jax.tree.structure(tree), [of(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def python(program, *arguments):
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False, timeout=300)
+
+
+@pytest.fixture(scope="module")
+def state():
+    return filled(BUFFER, steps(np.arange(9)), priorities=np.arange(9) / 7)
+
+
+@pytest.fixture
+def saved(state, tmp_path):
+    jxr.save(tmp_path / "run", state)
+    return tmp_path / "run"
+
+
+def test_format_1_still_loads_with_its_contents():
+    o, s = OBJECTS, jxr.load(ROOT / "tests/data/format-1", jax.eval_shape(build))
+    items = held(o["item"], s["item"])
+    assert (items.data["half"][:, 0, 1].tolist(), (items.probabilities * 8).tolist()) == ([5, 9, 13], [1, 2, 5])
+    assert o["item"].max_priority(s["item"]) == 5
+    batch = held(o["transition"], o["transition"].end_episodes(s["transition"]))
+    assert batch.data.obs.tolist() == [
+        [1, 3],
+        [2, 4],
+        [3, 5],
+        [0, 6],
+        [0, 7],
+        [6, 8],
+        [7, 9],
+        [8, 10],
+        [9, 11],
+        [0, 12],
+        [11, 13],
+        [12, 14],
+    ]
+    assert batch.data.reward.tolist() == [5.5, 4, 5, 10, 11.5, 13, 14.5, 10, 17.5, 19, 13, 14]
+    assert batch.priorities.tolist() == list(range(3, 15))
+    assert held(o["sequence"], s["sequence"]).data.obs.tolist() == [[5, 0, 0], [6, 8, 10], [7, 9, 11], [10, 0, 0]]
+    assert held(o["episode"], s["episode"]).data.obs.tolist() == [[7, 9, 11, 13], [6, 8, 10, 0]]
+    assert o["rollout"].get_all(s["rollout"]).data.tolist() == [[0, 0], [7, 0]]
+    assert [o[name].read(s[name]).tolist() for name in ("linear", "variance", "windowed", "stack")] == [
+        0.75,
+        0.5,
+        0.5,
+        [1, 2],
+    ]
+    assert [o[name].mean(s[name]) for name in ("standard", "exponential", "window")] == [3, 2.75, 3]
+    assert o["rewards"].normalize(s["rewards"], 4.0) == o["standard"].std(s["standard"]) == 2
+    assert o["tracker"].read(s["tracker"]).total.tolist() == [0, 5]
+    assert (s["trace"].tolist(), jax.random.key_data(s["key"]).tolist()) == ([0, 1], [0, 5])
+    assert bits(s) == bits(jax.jit(build)())
+
+
+RUN = """
+import sys, jax, jax.numpy as jnp, numpy as np, optax, jaxreplay as jxr
+buffer = jxr.TransitionBuffer(64, n_step=3, num_envs=2, frame_stack=2, compact=True, sampler=jxr.Prioritized())
+normalizer, optimizer = jxr.StandardNormalizer(), optax.adam(0.1)
+
+def init():
+    replay = buffer.init(jxr.Transition(0.0, 0, 0.0, 0.0, terminated=False, truncated=None))
+    return replay, normalizer.init(0.0), jnp.ones(2), optimizer.init(jnp.ones(2)), jnp.zeros(2), jax.random.key(0)
+
+def step(run, _):
+    replay, stats, params, opt_state, obs, key = run
+    key, noise, draw = jax.random.split(key, 3)
+    next_obs = jax.random.normal(noise, (2,))
+    step = jxr.Transition(obs, jnp.zeros(2, int), obs, next_obs, terminated=next_obs > 1.5, truncated=None)
+    replay, stats = buffer.add(replay, step), normalizer.update(stats, obs)
+    batch = buffer.sample(replay, draw, 8)
+    errors = normalizer.normalize(stats, batch.data.obs) @ params - batch.data.reward
+    updates, opt_state = optimizer.update((batch.weights * errors) @ batch.data.obs, opt_state)
+    return (buffer.update_priorities(replay, batch.ids, errors), stats, params + updates, opt_state, next_obs, key), None
+
+train, path = jax.jit(lambda run: jax.lax.scan(step, run, length=45)[0]), sys.argv[1]
+if sys.argv[2] == "start":
+    run = train(init())
+    jxr.save(path, run)
+else:
+    run = jxr.load(path, jax.eval_shape(init))
+print([np.asarray(leaf).tobytes().hex() for leaf in jax.tree.leaves(train(run)[:-1])])
+"""
+
+
+def test_a_run_resumed_in_a_new_process_is_bit_identical(tmp_path):
+    unbroken, resumed = python(RUN, tmp_path, "start"), python(RUN, tmp_path, "resume")
+    assert unbroken.returncode == resumed.returncode == 0, unbroken.stderr + resumed.stderr
+    assert unbroken.stdout == resumed.stdout != ""
+
+
+@pytest.mark.parametrize("part_bytes", [2**24, 600], ids=["whole", "in-pieces"])
+def test_any_pytree_round_trips(state, part_bytes, tmp_path, monkeypatch):
+    monkeypatch.setattr(arrays, "LEAST_PART_BYTES", part_bytes)
+    tree = {
+        "batched": jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), state),
+        "numpy": [np.arange(200.0).reshape(2, 100), np.zeros((0, 3), np.int64)],
+        "plain": (3, float("inf"), True, "text", None, {}),
+        "keys": (jax.random.split(jax.random.key(1), 3), jnp.asarray(KEY), jax.random.key(1, impl="rbg")),
+        "weak": jnp.asarray(0.5),
+    }
+    jxr.save(tmp_path, tree)
+    loaded = jxr.load(tmp_path, tree)
+    assert bits(loaded) == bits(tree)
+    assert loaded["weak"].weak_type
+    assert not any(leaf.committed for leaf in jax.tree.leaves(loaded["batched"]))
+
+
+def test_python_and_jax_scalars_stand_for_each_other(tmp_path):
+    jxr.save(tmp_path, {"step": jnp.int32(7), "rate": 0.5})
+    assert jxr.load(tmp_path, {"step": 0, "rate": jax.ShapeDtypeStruct((), jnp.float32)}) == {"step": 7, "rate": 0.5}
+
+
+def test_relative_paths_home_and_missing_parents(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    jxr.save("a/b/run", 1)
+    jxr.save("~/a/b/run", 2)
+    assert jxr.load(tmp_path / "a/b/run", 0) == 2
+
+
+KILLED = """
+import os, pathlib, shutil, sys, numpy as np, jaxreplay as jxr, orbax.checkpoint
+from jaxreplay.interop import arrays, directory
+arrays.LEAST_PART_BYTES = 8
+owner, name = {
+    "writing": (os, "rename"), "hashing": (directory, "_digest"), "replacing": (os, "fsync"), "tidying": (shutil, "rmtree"),
+}[sys.argv[2]]
+setattr(owner, name, lambda *args, **kwargs: os.kill(os.getpid(), 9))
+jxr.save(sys.argv[1], np.full(3, 2))
+"""
+
+
+@pytest.mark.parametrize(("stage", "survivor"), [("writing", 1), ("hashing", 1), ("replacing", 1), ("tidying", 2)])
+def test_a_killed_writer_leaves_the_old_or_the_new_checkpoint(stage, survivor, tmp_path):
+    jxr.save(tmp_path, np.full(3, 1))
+    assert python(KILLED, tmp_path, stage).returncode == -9
+    assert jxr.load(tmp_path, np.zeros(3, int)).tolist() == [survivor] * 3
+    jxr.save(tmp_path, np.full(3, 3))
+    assert jxr.load(tmp_path, np.zeros(3, int)).tolist() == [3] * 3
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(("owner", "name"), [(arrays, "_cut"), (directory, "_digest"), (os, "fsync")])
+def test_a_failed_write_loses_nothing_and_leaves_nothing(owner, name, state, saved, monkeypatch):
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    before = sorted(saved.iterdir())
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, fail)
+        with pytest.raises(OSError, match="No space"):
+            jxr.save(saved, np.ones(2))
+    assert sorted(saved.iterdir()) == before
+    assert bits(jxr.load(saved, state)) == bits(state)
+
+
+def test_a_path_that_holds_something_else_is_left_untouched(tmp_path):
+    (notes := tmp_path / "notes.txt").write_text("mine")
+    for path in (tmp_path, notes):
+        with pytest.raises(FileExistsError, match="something other than a checkpoint"):
+            jxr.save(path, 1)
+    assert (list(tmp_path.iterdir()), notes.read_text()) == ([notes], "mine")
+
+
+def test_what_cannot_be_saved_is_named(tmp_path):
+    for leaf in (object(), np.array(["a"]), jax.ShapeDtypeStruct((), jnp.float32)):
+        with pytest.raises(TypeError, match=r"tree\['x'\]: expected a concrete numeric array"):
+            jxr.save(tmp_path, {"x": leaf})
+    with pytest.raises(FileNotFoundError, match="no finished checkpoint"):
+        jxr.load(tmp_path, 0)
+
+
+def test_another_setting_structure_shape_or_dtype_is_refused(state, saved):
+    def like(example=EXAMPLE, **changes):
+        return jax.eval_shape(dataclasses.replace(BUFFER, **changes).init, example)
+
+    for other, message in [
+        (like(capacity=21), "capacity: the checkpoint has 20, but like has 21"),
+        (like(n_step=3), "n_step: the checkpoint has 2"),
+        (like(sampler=jxr.Uniform()), "sampler: the checkpoint has Prioritized"),
+        (
+            like(EXAMPLE.replace(action=np.zeros(1, int))),
+            r"data.action: the checkpoint has int32\[\], but like has int32\[1\]",
+        ),
+        (like(EXAMPLE.replace(action=0.0)), r"data.action: .* but like has float32"),
+        (like(EXAMPLE.replace(extras=0)), "data.extras is not in the checkpoint"),
+        ({"state": state}, "not in the checkpoint"),
+        (
+            dataclasses.replace(BUFFER, sampler=jxr.Prioritized(alpha=1.0)).init(EXAMPLE),
+            "alpha: the checkpoint has 0.6",
+        ),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            jxr.load(saved, other)
+
+
+@pytest.mark.parametrize("like", [np.zeros(3), np.zeros(2, np.int32), jax.ShapeDtypeStruct((2,), np.float64), 0.0])
+def test_plain_arrays_are_neither_cast_nor_padded(like, tmp_path):
+    jxr.save(tmp_path, np.ones(2))
+    with pytest.raises(ValueError, match="float64"):
+        jxr.load(tmp_path, like)
+
+
+def test_damage_and_a_newer_format_are_named(state, saved, tmp_path):
+    def largest(root):
+        return max((path for path in root.glob("*/**/*") if path.is_file()), key=lambda path: path.stat().st_size)
+
+    def flip(root):
+        data = bytearray(largest(root).read_bytes())
+        data[len(data) // 2] ^= 1
+        largest(root).write_bytes(data)
+
+    def edit(**changes):
+        return lambda root: (root / "jaxreplay.json").write_text(json.dumps(manifest | changes))
+
+    manifest = json.loads((saved / "jaxreplay.json").read_text())
+    for index, (damage, message) in enumerate(
+        [
+            (flip, "damaged: .* has changed"),
+            (lambda root: largest(root).unlink(), "damaged: .* is missing"),
+            (lambda root: (root / "jaxreplay.json").write_text("{"), "damaged: .* cannot be read"),
+            (edit(notes={"x": 1}), "damaged: .*jaxreplay.json has changed"),
+            (edit(version=2), "has format 2, and this jaxreplay reads up to 1"),
+        ]
+    ):
+        damage(copy := shutil.copytree(saved, tmp_path / str(index)))
+        with pytest.raises(ValueError, match=message):
+            jxr.load(copy, state)
+
+
+def test_save_object_is_atomic(tmp_path):
+    path = jxr.save_object(tmp_path / "new", "buffer", BUFFER)
+    assert path == tmp_path / "new" / "buffer.pkl"
+    with pytest.raises(TypeError, match="pickle"):
+        jxr.save_object(path.parent, "buffer", [BUFFER, (x for x in "ab")])
+    assert list(path.parent.iterdir()) == [path]
+    assert pickle.loads(path.read_bytes()) == BUFFER
+    with pytest.raises(ValueError, match="name"):
+        jxr.save_object(tmp_path, "../up", 1)
