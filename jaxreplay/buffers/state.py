@@ -45,7 +45,9 @@ def describe_state(state: Any, counts: Callable[[], jax.Array], spec: Callable[[
     name, (setting, room) = state.settings[0][1], state.settings[1]
     if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(state)):
         return f"{type(state).__name__}({name}, placeholders)"
-    known = is_concrete(state) and is_concrete(count := counts())
+    # A process cannot read the counts on another's devices.
+    readable = is_concrete(state) and all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(state))
+    known = readable and is_concrete(count := counts())
     size = np.sum(np.asarray(count), -1).tolist() if known else "?"
     return describe(state, name, f"size={size}", f"{setting}={room}", shown=spec())
 

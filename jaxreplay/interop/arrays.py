@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding
 
 Layout = dict[str, Any]  # an array's shape, dtype, the axis it is cut along, and pieces of [part, key, start, stop]
 
@@ -79,7 +80,17 @@ def read(layouts: dict[str, Layout], targets: dict[str, Any], folder: Path) -> d
 
 def placement(target: Any) -> Any:
     """Where a loaded leaf must go, or None for JAX's default device without a commitment to it."""
-    return getattr(target, "sharding", None) if getattr(target, "committed", True) else None
+    sharding = getattr(target, "sharding", None) if getattr(target, "committed", True) else None
+    if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh)):
+        return sharding
+    # `jax.eval_shape` keeps a mesh's axes and drops its devices. Under `jax.set_mesh`, any new array has them.
+    current = jnp.zeros(()).sharding
+    if not (isinstance(current, NamedSharding) and current.mesh.abstract_mesh == sharding.mesh):
+        raise ValueError(
+            f"like: expected shardings that name their devices, got one on {sharding.mesh}. "
+            "Call load under jax.set_mesh(mesh), or give each leaf a NamedSharding on that mesh."
+        )
+    return NamedSharding(current.mesh, sharding.spec)
 
 
 def is_on_host(leaf: Any) -> bool:
