@@ -28,6 +28,10 @@ class Settings:
         cls._leaves = (*cls._leaves, *leaves)
         jax.tree_util.register_pytree_with_keys(cls, cls._flatten, cls._unflatten)
 
+    def _drop_numpy_scalars(self) -> None:
+        """Makes the static settings Python values, on which arithmetic cannot overflow."""
+        vars(self).update((name, value.item()) for name, value in self._static() if isinstance(value, np.generic))
+
     def _static(self) -> tuple[tuple[str, Any], ...]:
         names = (field.name for field in dataclasses.fields(self))  # type: ignore[arg-type]
         return tuple((name, getattr(self, name)) for name in names if name not in self._leaves)

@@ -1,5 +1,6 @@
 """The one validator of user data: structure, shapes and dtypes, checked while tracing."""
 
+import functools
 from typing import Any
 
 import jax
@@ -31,7 +32,7 @@ def validate(name: str, value: PyTree, like: PyTree, leading: Shape = ()) -> PyT
 
     Args:
         name: What the caller calls `value`.
-        value: A pytree of arrays or Python scalars. NumPy leaves stay on the host.
+        value: A pytree of arrays or Python scalars. NumPy leaves are copied, and stay on the host.
         like: A pytree whose leaves have a `shape` and a `dtype`.
         leading: The axes that each leaf of `value` has in front of those of `like`.
     """
@@ -64,7 +65,7 @@ def validate_flags(name: str, value: Any, shape: Shape) -> Any:
     value = as_array(name, value)
     _check_shape(name, value, shape)
     if value.dtype == bool:
-        return value
+        return _owned(value)
     if _kind(value.dtype) not in (1, 2):
         raise TypeError(f"{name}: expected bool, int or float flags, got dtype {value.dtype}.")
     if is_concrete(value):
@@ -103,6 +104,12 @@ def _as_leaf(path: str, leaf: Any) -> Any:
     raise TypeError(f"{path}: expected a numeric array or scalar, got {got}. Convert it to one or leave it out.")
 
 
+def _owned(leaf: Any) -> Any:
+    """JAX may read a NumPy array after the call has returned, by when an environment has reused it."""
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf
+
+
+@functools.cache
 def _kind(dtype: Any) -> int | None:
     return next((rank for rank, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), None)
 
@@ -120,7 +127,7 @@ def _cast(path: str, value: Any, shape: Shape, dtype: Any) -> Any:
     _check_shape(path, leaf, shape)
     weak = getattr(leaf, "weak_type", type(value) is int)
     if leaf.dtype == dtype:
-        return leaf.astype(dtype) if weak else leaf
+        return leaf.astype(dtype) if weak else _owned(leaf)
     source, target = _kind(leaf.dtype), _kind(dtype)
     refused = source is None or target is None or source > target
     if source == target == 1 and dtype.itemsize < min(leaf.dtype.itemsize, 4):

@@ -5,6 +5,7 @@ from typing import Any, NoReturn, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay.node import Node
 from jaxreplay.samplers.base import Chances
@@ -44,6 +45,8 @@ class Batch(Node):
         if (at := next((i for i, part in enumerate(index) if part is ...), None)) is not None:
             used = sum(part is not None for part in index) - 1
             index = (*index[:at], *[slice(None)] * (self.valid.ndim - used), *index[at + 1 :])
+        if all(isinstance(part, int | np.integer | slice) for part in index):
+            np.broadcast_to(False, self.valid.shape)[index]  # raises where JAX would return the nearest row
         indexed: Self = jax.tree.map(lambda leaf: leaf[index], self)
         return indexed
 

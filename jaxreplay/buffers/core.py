@@ -63,7 +63,7 @@ class Core(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size")):
     @property
     def _rows(self) -> int:
         """The capacity of one environment."""
-        return int(-(-self.capacity // self._envs))
+        return -(-self.capacity // self._envs)
 
     @property
     def _fixed_settings(self) -> FixedSettings:
@@ -163,7 +163,9 @@ class Core(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size")):
         return self._read(state, self._by_env(state.offered.keeping(n).first(n)))
 
     def _read(self, state: BufferState, place: Place) -> BatchT:
-        return self._complete(state, state.items.first_step(place), self._describe(state, place))
+        chances = self.sampler._chances(state.sampler, state.offered, place)
+        batch = assemble(None, state.offered, chances, self.sampler._beta(None), None)
+        return self._complete(state, state.items.first_step(chances.place), batch)
 
     def _describe(self, state: BufferState, place: Place) -> Batch:
         """A batch of these items without their data."""

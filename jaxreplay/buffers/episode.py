@@ -129,7 +129,7 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
 
     @property
     def _rule(self) -> Rule:
-        return Rule(int(self.max_length), int(self.max_length), "pad")
+        return Rule(self.max_length, self.max_length, "pad")
 
     def _no_splits(self) -> jax.Array:
         return jnp.zeros((), jnp.int32)

@@ -41,6 +41,7 @@ class ItemBuffer(Buffer[Batch]):
     min_size: int | jax.Array = 1
 
     def __post_init__(self) -> None:
+        self._drop_numpy_scalars()
         self._check_settings()
 
     @property

@@ -26,6 +26,7 @@ def minibatches(key: jax.Array, data: PyTree, num_minibatches: int, *, keep_time
     """
     check_size("num_minibatches", num_minibatches)
     check_choice("keep_time", keep_time, (True, False))
+    num_minibatches, keep_time = int(num_minibatches), bool(keep_time)
     leaves = jax.tree_util.tree_leaves_with_path(spec_of("data", data))
     if not leaves:
         raise ValueError(f"data: expected a pytree with at least one array, got {data!r}.")
@@ -47,7 +48,7 @@ def minibatches(key: jax.Array, data: PyTree, num_minibatches: int, *, keep_time
             f"num_minibatches: {units} {'environments' if keep_time else 'steps'} do not divide into "
             f"{num_minibatches} minibatches. Choose a divisor of {units}."
         )
-    return _shuffle(key, data, units, int(num_minibatches), bool(keep_time))
+    return _shuffle(key, data, units, num_minibatches, keep_time)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))

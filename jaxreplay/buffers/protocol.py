@@ -96,7 +96,10 @@ class Buffer(Core[BatchT]):
         return state if state.sampler is None else self._update(state, *arguments)
 
     def get(self, state: BufferState, ids: Any) -> BatchT:
-        """The items that `ids` name, as one batch; not `valid` where one has gone."""
+        """The items that `ids` name, as one batch; not `valid` where one has gone.
+
+        To update them in the same compiled step, pass the batch's own `ids`: that keeps the tree in place.
+        """
         self._check(state)
         batch: BatchT = self._get(state, _accept_ids(ids))
         return batch
@@ -192,7 +195,7 @@ class Buffer(Core[BatchT]):
         """Checks `recent`, and raises `NotEnoughData` if the counts are concrete and too low."""
         if recent is not None:
             check_count("recent", recent)
-        if not is_concrete(state) or not is_concrete(supply := self._supply(state, recent)):
+        if not is_concrete(state, self.min_size) or not is_concrete(supply := self._supply(state, recent)):
             return
         size, drawable = map(int, supply)
         if size < int(self.min_size):

@@ -61,10 +61,11 @@ class RolloutBuffer(Settings):
     num_envs: int | None = None
 
     def __post_init__(self) -> None:
+        self._drop_numpy_scalars()
         check_size("num_steps", self.num_steps)
         if self.num_envs is not None:
             check_size("num_envs", self.num_envs)
-        check_slots("num_steps", int(self.num_steps) * self._envs)
+        check_slots("num_steps", self.num_steps * self._envs)
 
     def init(self, example: PyTree) -> RolloutState:
         """An empty state for data like `example`: one step without batch axes, or its `ShapeDtypeStruct`s."""
@@ -104,7 +105,7 @@ class RolloutBuffer(Settings):
 
     def is_full(self, state: RolloutState) -> jax.Array:
         """Whether every cell is written."""
-        return self.size(state) == int(self.num_steps) * self._envs
+        return self.size(state) == self.num_steps * self._envs
 
     def dropped(self, state: RolloutState) -> jax.Array:
         """How many cells were left out under a trace, since `init` or `clear`."""
@@ -114,16 +115,16 @@ class RolloutBuffer(Settings):
     def clear(self, state: RolloutState) -> RolloutState:
         """Empties the buffer without rewriting the store."""
         self._check(state)
-        counters: RolloutState = jax.tree.map(jnp.zeros_like, state.replace(table=None))
-        return counters.replace(table=state.table)
+        new: RolloutState = _cleared(state)
+        return new
 
     @property
     def _env_shape(self) -> Shape:
-        return () if self.num_envs is None else (int(self.num_envs),)
+        return () if self.num_envs is None else (self.num_envs,)
 
     @property
     def _envs(self) -> int:
-        return int(self.num_envs or 1)
+        return self.num_envs or 1
 
     @property
     def _fixed_settings(self) -> FixedSettings:
@@ -131,7 +132,7 @@ class RolloutBuffer(Settings):
 
     def _grid(self) -> Ring:
         """A ring that never turns: it only gives the cells their slots and ids."""
-        return Ring.empty(self._envs, int(self.num_steps))
+        return Ring.empty(self._envs, self.num_steps)
 
     def _check(self, state: RolloutState) -> None:
         check_state(state, RolloutState, self._fixed_settings)
@@ -219,10 +220,18 @@ class RolloutBuffer(Settings):
         return assemble(state.table.read(grid.index(place)), grid, Uniform()._chances(None, grid, place), 1.0, None)
 
 
+@jax.jit
+def _cleared(state: RolloutState) -> RolloutState:
+    counters: RolloutState = jax.tree.map(jnp.zeros_like, state.replace(table=None))
+    return counters.replace(table=state.table)
+
+
 def _as_index(name: str, index: Any) -> Any:
     index = as_array(name, index)
     if not jnp.issubdtype(index.dtype, jnp.integer):
         raise TypeError(f"{name}: expected an int or an integer array, got dtype {index.dtype}.")
+    if index.dtype.itemsize > 4:  # so that an index beyond int32 stays out of range
+        index = index.clip(None, 2**31 - 1).astype(jnp.int64).clip(-(2**31))
     return index.astype(jnp.int32)
 
 

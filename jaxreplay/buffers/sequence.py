@@ -11,7 +11,7 @@ from jaxreplay.buffers.state import BufferState
 from jaxreplay.buffers.stream import StreamBuffer
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.uniform import Uniform
-from jaxreplay.settings import check_choice, check_size
+from jaxreplay.settings import check_choice, check_number, check_size
 from jaxreplay.storage.items import Rule
 from jaxreplay.storage.ring import Place
 
@@ -65,11 +65,12 @@ class SequenceBuffer(StreamBuffer[SequenceBatch]):
     def __post_init__(self) -> None:
         self._check_stream("length")
         check_size("stride", self.stride)
+        check_number("stride", self.stride, 1, 2**30)
         check_choice("boundary", self.boundary, ("pad", "inside", "cross"))
 
     @property
     def _rule(self) -> Rule:
-        return Rule(int(self.length), int(self.stride), self.boundary)
+        return Rule(self.length, self.stride, self.boundary)
 
     def _complete(self, state: BufferState, first_step: Place, batch: Batch) -> SequenceBatch:
         return read_sequences(state, first_step, batch)

@@ -98,7 +98,7 @@ class StreamBuffer(Buffer[BatchT]):
 
     @property
     def _env_shape(self) -> Shape:
-        return () if self.num_envs is None else (int(self.num_envs),)
+        return () if self.num_envs is None else (self.num_envs,)
 
     @property
     def _room_per_step(self) -> int:
@@ -106,6 +106,7 @@ class StreamBuffer(Buffer[BatchT]):
 
     def _check_stream(self, length_name: str) -> None:
         """Checks the shared settings, and the one named `length_name` that bounds an item's steps."""
+        self._drop_numpy_scalars()
         if self.num_envs is not None:
             check_size("num_envs", self.num_envs)
         check_size("frame_stack", self.frame_stack)
@@ -115,12 +116,12 @@ class StreamBuffer(Buffer[BatchT]):
         if self._rows < (needed := length * self._room_per_step):
             raise ValueError(
                 f"capacity: {self.capacity} steps leave {self._rows} for each of {self._envs} environments, but "
-                f"{length_name}={length} needs {needed}{' with compact=True' * bool(self.compact)}. "
+                f"{length_name}={length} needs {needed}{' with compact=True' * self.compact}. "
                 f"Raise capacity to {needed * self._envs} or more."
             )
 
     def _empty_store(self, spec: Transition) -> Steps:
-        return Steps.empty(self._envs, self._rows, int(self.frame_stack), self.compact, spec)
+        return Steps.empty(self._envs, self._rows, self.frame_stack, self.compact, spec)
 
     def _spec(self, example: PyTree) -> Transition:
         _check_transition("example", example)

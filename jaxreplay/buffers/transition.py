@@ -67,7 +67,7 @@ class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma",)):
 
     @property
     def _rule(self) -> Rule:
-        return Rule(int(self.n_step), 1, "pad")
+        return Rule(self.n_step, 1, "pad")
 
     def _complete(self, state: BufferState, first_step: Place, batch: Batch) -> TransitionBatch:
         steps, n = state.store, self._rule.length

@@ -144,6 +144,9 @@ def _check_leaf(name: str, entry: dict[str, Any], target: Any) -> None:
     saved = _type_of(entry["value"]) if "value" in entry else entry["type"]
     if saved != _type_of(target):
         raise _mismatch(name, saved, _type_of(target))
+    value = entry.get("value")
+    if type(value) is int and type(target) is not int and np.array(value).astype(target.dtype) != value:
+        raise _mismatch(name, value, f"{_type_of(target)}, which cannot hold it")
     for_jax = isinstance(target, jax.ShapeDtypeStruct)
     if for_jax and jax.dtypes.canonicalize_dtype(target.dtype, True) != target.dtype:
         raise ValueError(f"like{name}: JAX cannot hold {target.dtype} without jax_enable_x64. Pass a NumPy array.")

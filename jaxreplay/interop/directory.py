@@ -19,7 +19,7 @@ from jaxreplay.interop.file_format import VERSION
 PathLike = str | os.PathLike[str]
 
 _MANIFEST = "jaxreplay.json"
-_ARRAYS = re.compile(r"jaxreplay-arrays-(\d+)")  # also starts the names of Orbax's unfinished folders
+_ARRAYS = re.compile(r"jaxreplay-arrays-(\d+)")
 
 
 def save_object(directory: PathLike, name: str, obj: Any) -> Path:
@@ -46,7 +46,7 @@ def commit(path: PathLike, manifest: dict[str, Any], write_arrays: Callable[[Pat
     foreign = [name for name in names if not _is_leftover(name)] if _MANIFEST not in names else []
     if foreign or (root.exists() and not root.is_dir()):
         raise FileExistsError(f"{root} holds something other than a checkpoint. Choose a new path or an empty folder.")
-    number = max((int(match[1]) for name in names if (match := _ARRAYS.match(name))), default=0) + 1
+    number = max((int(match[1]) for name in names if (match := _ARRAYS.fullmatch(name))), default=0) + 1
     arrays = root / f"jaxreplay-arrays-{number}"
     _wait_for_all("listed")
     root.mkdir(parents=True, exist_ok=True)
@@ -102,7 +102,7 @@ def _absolute(path: PathLike) -> Path:
 
 def _is_leftover(name: str) -> bool:
     """Whether an entry is one that a save makes and a later save removes."""
-    return bool(_ARRAYS.match(name)) or name.startswith(f".{_MANIFEST}.")
+    return bool(_ARRAYS.fullmatch(name)) or name.startswith(f".{_MANIFEST}.")
 
 
 def _digest(path: Path) -> str:

@@ -14,6 +14,7 @@ _COPY = re.compile(r"= \(?([a-z]+\d*)\w*\[([\d,]*)\][^=]* copy(?:-start)?\(")
 _CAUSES = """The usual causes:
   - The step reads the state and then writes something that does not depend on that read, as when
     it samples before it adds. Add first, then sample, then update the priorities.
+  - It reads items with get and updates them by the ids that went in. Pass the batch's own ids.
   - A cond over the state runs under vmap, where it becomes a select. Pass mask= instead.
   - The step returns the old state, or part of it, beside the new one."""
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxreplay.buffers.batch import NotEnoughData
 from jaxreplay.buffers.protocol import Buffer
@@ -29,7 +28,7 @@ class Stateful:
         device: Where the state lives; JAX's default device if None.
 
     Examples:
-        >>> import jaxreplay as jxr
+        >>> import jaxreplay as jxr, numpy as np
         >>> replay = Stateful(jxr.ItemBuffer(100))
         >>> for step in range(3):
         ...     replay.add({"obs": np.full(2, step)})
@@ -177,7 +176,9 @@ class Stateful:
         """
         manifest = directory.read_manifest(path)
         if "" not in manifest["states"]:
-            raise ValueError(f"{path} holds more than one buffer's state. Use jaxreplay.load, then set .state.")
+            raise ValueError(
+                f"{path} holds a pytree, not the bare state of one buffer. Use jaxreplay.load, then set .state."
+            )
         like = self._state
         if like is None:
             like = jax.eval_shape(self._buffer.init, file_format.decode_example(manifest["states"][""]["example"]))
@@ -206,11 +207,20 @@ class Stateful:
         if self._state is not None:
             return self._state
         spec = spec_of("data", data)
+        if leading_axes and type(data) is list:
+            raise TypeError(
+                "data: a list is one pytree here, not a list of steps. Stack the steps along a leading axis, "
+                "or call init(example) first if each step is a list."
+            )
+        for path, leaf in jax.tree_util.tree_leaves_with_path(spec):
+            if leaf.ndim < leading_axes:
+                raise ValueError(
+                    f"data{jax.tree_util.keystr(path)}: expected {leading_axes} leading axes for time and "
+                    f"environments, got shape {leaf.shape}. Stack every leaf alike."
+                )
         return self._allocate(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[leading_axes:], x.dtype), spec))
 
     def _write(self, name: str, state: Any, arguments: tuple[Any, ...]) -> None:
-        # JAX may read a NumPy array after the call returns, by when an environment has reused it.
-        arguments = jax.tree.map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf, arguments)
         self._state = _donating(self._buffer, name, state, *self._placed(arguments))
 
     def _draw(self, name: str, batch_size: Any, **options: Any) -> Any:

@@ -1,6 +1,7 @@
 """A pytree with one row for each slot of a ring: the only code that writes or reads stored data."""
 
 import math
+import re
 from typing import Any, Self
 
 import jax
@@ -52,6 +53,8 @@ class Table(Node):
 
 
 def _held_as(dtype: Any) -> Any:
+    if re.match(r"(u?int|float)[1-7](_|$)", str(dtype)):
+        raise TypeError(f"example: XLA cannot update {dtype} in place. Store this leaf in 8 bits or more.")
     # To scatter into a bfloat16 or float8 array, XLA on a CPU first converts all of it to a wider type.
     narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 and dtype != jnp.float16
     return jnp.dtype(f"uint{8 * dtype.itemsize}") if narrow else dtype

@@ -169,6 +169,30 @@ def test_vmap_sweeps_the_settings_that_fix_no_shape():
     np.testing.assert_allclose([discounts, odds], [[0.25, 1], [2, 4]], rtol=1e-6)
 
 
+def test_vmap_sweeps_stacked_buffers_over_one_concrete_state():
+    buffer = BUFFERS["item-Uniform"]
+    stacked, state = jax.tree.map(lambda _: np.array([1, 8]), buffer), warm(buffer)
+    assert jax.vmap(lambda buffer: buffer.sample(state, KEY, 1).valid)(stacked).tolist() == [[True], [False]]
+
+
+def test_numpy_scalars_serve_as_settings():
+    buffer = jxr.TransitionBuffer(np.uint16(1000), num_envs=np.int8(4))
+    assert jax.eval_shape(lambda: buffer.get_all(buffer.init(EXAMPLE))).valid.shape == (250, 4)
+    assert jxr.minibatches(KEY, TIME, np.uint8(2), keep_time=np.True_).shape == (2, T, 1)
+
+
+@pytest.mark.parametrize("buffer", [jxr.ItemBuffer(500), jxr.RolloutBuffer(500)], ids=["item", "rollout"])
+def test_eager_calls_keep_no_array_of_the_caller(buffer):
+    memory = np.zeros(8192 + 64, np.uint8)
+    frame = memory[-memory.ctypes.data % 64 :][:8192]  # JAX reads an aligned array in place, and later
+    state = buffer.init(frame)
+    for value in range(12):
+        frame[:] = value
+        state = buffer.add(state, frame)
+    jax.tree.map(lambda leaf: leaf.delete(), buffer.clear(state))
+    assert buffer.get_all(state).data[:12, -1].tolist() == list(range(12))
+
+
 def test_a_batch_is_indexed_and_never_unpacked():
     buffer = BUFFERS["sequence-Uniform"]
     batch = buffer.get_all(warm(buffer))
@@ -176,6 +200,8 @@ def test_a_batch_is_indexed_and_never_unpacked():
     assert batch[0, 1].mask.shape == (3,)
     assert_same(batch[..., 1], batch[:, 1])
     assert batch[batch.valid].lengths.shape == (buffer.size(warm(buffer)),)
+    with pytest.raises(IndexError):
+        batch[5]
     with pytest.raises(TypeError, match="does not unpack"):
         _, _ = batch
 

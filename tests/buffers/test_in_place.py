@@ -72,6 +72,16 @@ def test_several_writes_in_a_row_and_newest_before_an_update(name):
     assert scratch(run, jax.eval_shape(buffer.init, EXAMPLE), STEP) < SMALLEST_COPY / 8
 
 
+def test_refreshing_priorities_from_what_get_read():
+    buffer = BUFFERS["item"]
+
+    def refresh(state, ids):
+        batch = buffer.get(state, ids)
+        return buffer.update_priorities(state, ids, batch.data.reward), batch.weights
+
+    assert scratch(refresh, jax.eval_shape(buffer.init, EXAMPLE), np.arange(8)) < SMALLEST_COPY / 8
+
+
 def test_sampling_options_make_no_pass_over_the_buffer():
     uniform, episodes = BUFFERS["uniform"], BUFFERS["episode"]
     for buffer, read in [

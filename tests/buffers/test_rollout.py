@@ -67,6 +67,7 @@ def test_one_environment_has_no_axis():
     [
         ((1, 2, 1), "step 2, env 1 is written already"),
         ((1, -1, 1), "step -1, env 1"),
+        ((1, 2**32 + 1, 0), "outside the 4 steps"),
         ((1, 0, 3), "step 0, env 3"),
         ((np.ones(2, int), [0, 0], [1, 1]), "step 0, env 1"),
         ((1, 0.0, 0), "step: expected an int"),

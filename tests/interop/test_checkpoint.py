@@ -147,6 +147,19 @@ def test_python_and_jax_scalars_stand_for_each_other(tmp_path):
     assert jxr.load(tmp_path, {"step": 0, "rate": jax.ShapeDtypeStruct((), jnp.float32)}) == {"step": 7, "rate": 0.5}
 
 
+def test_a_large_python_int_needs_a_python_int(tmp_path):
+    jxr.save(tmp_path, 2**33)
+    assert jxr.load(tmp_path, 0) == 2**33
+    with pytest.raises(ValueError, match="cannot hold it"):
+        jxr.load(tmp_path, jnp.int32(0))
+
+
+def test_saving_again_removes_only_its_own_folders(saved):
+    (backup := saved / "jaxreplay-arrays-1.backup").mkdir()
+    jxr.save(saved, 1)
+    assert sorted(saved.iterdir()) == [backup, saved / "jaxreplay.json"]
+
+
 def test_relative_paths_home_and_missing_parents(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))

@@ -281,7 +281,6 @@ def test_spaces():
         to_space(spaces.Dict(mission=spaces.Text(5)))
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")  # of its own use of JAX
 def test_the_sac_example_resumes_from_its_last_checkpoint(tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib")
     pytest.importorskip("tqdm")

@@ -83,6 +83,12 @@ def test_refused_calls_lose_nothing_and_spend_no_key():
     assert first.ids.tolist() != replay.sample(32).ids.tolist()
 
 
+@pytest.mark.parametrize("data", [[1, 2, 3], [np.arange(4), np.arange(4)], {"x": np.arange(3), "y": 1}])
+def test_a_first_extend_guesses_no_axis(data):
+    with pytest.raises((TypeError, ValueError), match="Stack"):
+        jxr.Stateful(jxr.ItemBuffer(8)).extend(data)
+
+
 def test_writes_are_in_place_on_the_chosen_device_and_keep_no_numpy_array():
     device, row = jax.devices()[-1], np.zeros(10_000, np.float32)
     replay = jxr.Stateful(jxr.ItemBuffer(100), device=device)
