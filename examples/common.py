@@ -63,7 +63,7 @@ def train(init, step, score, args):
 
         return jax.lax.scan(stretch, jax.vmap(init)(init_keys), (bounds[:-1], bounds[1:]))
 
-    with tqdm(total=args.iterations, unit="it") as bar:
+    with tqdm(total=args.iterations, unit="it", disable=jax.process_index() > 0) as bar:
         states, scores = jax.block_until_ready(run(keys))
         jax.effects_barrier()
     return states, bounds[1:], np.asarray(scores)

@@ -9,9 +9,7 @@ For several processes, start each with its own rank. That of rank 0 listens at t
     COORDINATOR=127.0.0.1:7531 PROCESSES=2 RANK=0 python distributed_dqn.py
 """
 
-import functools
 import os
-import types
 
 import jax
 from jax.sharding import Mesh
@@ -56,14 +54,7 @@ def own_key(key):
 class DeviceDQN(dqn.DQN):
     """What one device runs. Gradients and one number for the weights cross devices; transitions never do."""
 
-    def __init__(self, env_name, iterations):
-        super().__init__(env_name, iterations)
-        self.buffer = types.SimpleNamespace(
-            init=self.buffer.init,
-            add=self.buffer.add,
-            sample=functools.partial(self.buffer.sample, axis_name=AXIS),
-            update_priorities=self.buffer.update_priorities,
-        )
+    axis_name = AXIS
 
     def init(self, key):
         shared, own = super().init(key), super().init(own_key(key))

@@ -47,6 +47,8 @@ class State(flax.struct.PyTreeNode):
 
 
 class DQN:
+    axis_name = None  # of the devices, in distributed_dqn.py
+
     def __init__(self, env_name, iterations):
         task = TASKS[env_name]
         self.envs = GymnaxEnv(*gymnax.make(env_name), num_envs=NUM_ENVS)
@@ -95,7 +97,7 @@ class DQN:
         env, step = self.envs.step(state.env, env_key, action)
 
         replay = self.buffer.add(state.replay, step)
-        batch = self.buffer.sample(replay, sample_key, BATCH_SIZE, beta=self.beta(i))
+        batch = self.buffer.sample(replay, sample_key, BATCH_SIZE, beta=self.beta(i), axis_name=self.axis_name)
         grads, td_errors = jax.grad(self.loss, has_aux=True)(state.learner.params, state.target_params, batch)
         replay = self.buffer.update_priorities(replay, batch.ids, td_errors)
 

@@ -107,7 +107,8 @@ def step(run, _):
     batch = buffer.sample(replay, draw, 8)
     errors = normalizer.normalize(stats, batch.data.obs) @ params - batch.data.reward
     updates, opt_state = optimizer.update((batch.weights * errors) @ batch.data.obs, opt_state)
-    return (buffer.update_priorities(replay, batch.ids, errors), stats, params + updates, opt_state, next_obs, key), None
+    replay = buffer.update_priorities(replay, batch.ids, errors)
+    return (replay, stats, params + updates, opt_state, next_obs, key), None
 
 train, path = jax.jit(lambda run: jax.lax.scan(step, run, length=45)[0]), sys.argv[1]
 if sys.argv[2] == "start":
@@ -173,7 +174,8 @@ import os, pathlib, shutil, sys, numpy as np, jaxreplay as jxr, orbax.checkpoint
 from jaxreplay.interop import arrays, directory
 arrays.LEAST_PART_BYTES = 8
 owner, name = {
-    "writing": (os, "rename"), "hashing": (directory, "_digest"), "replacing": (os, "fsync"), "tidying": (shutil, "rmtree"),
+    "writing": (os, "rename"), "hashing": (directory, "_digest"),
+    "replacing": (os, "fsync"), "tidying": (shutil, "rmtree"),
 }[sys.argv[2]]
 setattr(owner, name, lambda *args, **kwargs: os.kill(os.getpid(), 9))
 jxr.save(sys.argv[1], np.full(3, 2))
