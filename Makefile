@@ -7,6 +7,9 @@ NEWEST_PYTHON ?= 3.12
 OLDEST_JAX := $(shell sed -n 's/.*"jax>=\([0-9.]*\)".*/\1/p' pyproject.toml)
 PYTEST := -m pytest -q -n auto --dist worksteal
 
+# Without cached bytecode, each process that a test starts spends seconds on importing JAX.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-newest test-oldest test-wheel bench bench-newest
 
 demo: .venv/examples.stamp

@@ -1,9 +1,13 @@
 """Strict JAX settings for the tests and the doctests alike."""
 
+import gc
 import os
 
 # The suite's time goes to compiling. This skips LLVM's passes only: the optimized HLO stays the same.
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0"
+_QUICK = " --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + _QUICK
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+gc.set_threshold(100_000)  # tracing makes many objects, and the default has it collect all the time
 
 import jax
 import jax.export  # older versions do not load it with jax
