@@ -6,7 +6,7 @@ import platform
 
 import jax
 
-from benchmarks import agent, memory, replay, returns, scaling
+from benchmarks import agent, lowered, memory, replay, returns, scaling
 
 SECTIONS = [
     replay.workloads,
@@ -15,6 +15,7 @@ SECTIONS = [
     replay.options,
     replay.writes,
     replay.stateful,
+    lowered.accelerator,
     memory.checkpoint,
     scaling.scaling,
 ]

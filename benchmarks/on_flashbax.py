@@ -19,7 +19,7 @@ def make_flashbax(w: Workload, span: int):
     settings |= {"min_length_time_axis": span, "max_length_time_axis": w.rows}
     with warnings.catch_warnings(action="ignore"):
         if w.prioritized:
-            device = jax.default_backend()
+            device = w.peer_device or jax.default_backend()
             return flashbax.make_prioritised_trajectory_buffer(**settings, priority_exponent=ALPHA, device=device)
         return flashbax.make_trajectory_buffer(**settings)
 

@@ -24,6 +24,7 @@ class Workload:
     n_step: int = 1
     stack: int = 1  # above 1, also compact
     length: int | None = None  # of sequences
+    peer_device: str | None = None  # that flashbax is told it runs on; by default the real one
 
     @property
     def rows(self) -> int:

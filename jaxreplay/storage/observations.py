@@ -129,8 +129,9 @@ def _differ(a: PyTree, b: PyTree, like: jax.Array) -> jax.Array:
     """Whether any bit differs, for each entry of `like`. Unlike `!=`, 0.0 is not -0.0 and NaN is itself."""
     differ = jnp.zeros_like(like)
     for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
-        unequal = _bits(x) != _bits(y)
-        differ |= jnp.any(unequal, axis=tuple(range(like.ndim, unequal.ndim)))
+        x, y = _bits(x), _bits(y)
+        flat = *like.shape, x.size // like.size  # XLA reduces one axis much faster than several
+        differ |= jnp.any(x.reshape(flat) != y.reshape(flat), -1)
     return differ
 
 
