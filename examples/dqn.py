@@ -32,8 +32,8 @@ class QNetwork(nn.Module):
     @nn.compact
     def __call__(self, obs):
         x = obs.reshape(len(obs), -1)
-        x = nn.relu(nn.Dense(self.width)(x))
-        x = nn.relu(nn.Dense(self.width)(x))
+        for _ in range(2):  # without LayerNorm, about one seed in five ends below 475 on CartPole
+            x = nn.relu(nn.LayerNorm()(nn.Dense(self.width)(x)))
         return nn.Dense(self.actions)(x)
 
 
