@@ -4,15 +4,16 @@ import gc
 import os
 
 # The suite's time goes to compiling. This skips LLVM's passes only: the optimized HLO stays the same.
-_QUICK = " --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
-os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + _QUICK
+os.environ["XLA_FLAGS"] = (
+    os.environ.get("XLA_FLAGS", "") + " --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+)
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
-gc.set_threshold(100_000)  # tracing makes many objects, and the default has it collect all the time
 
 import jax
 import jax.export  # older versions do not load it with jax
 import pytest
 
+gc.set_threshold(100_000)  # tracing makes many objects, and the default has it collect all the time
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
