@@ -10,13 +10,17 @@ PYTEST := -m pytest -q -n auto --dist worksteal
 # Without cached bytecode, each process that a test starts spends seconds on importing JAX.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-newest test-oldest test-wheel bench bench-newest
+.PHONY: demo test lint test-examples test-newest test-oldest test-wheel bench bench-newest
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/dqn.py $(ARGS)
 
 test: lint
-	$(BIN)/python $(PYTEST) $(ARGS)
+	$(BIN)/python $(PYTEST) --ignore tests/test_examples.py $(ARGS)
+
+# Compiling the whole agents takes minutes, so their brief trainings stand apart.
+test-examples: .venv/dev.stamp
+	$(BIN)/python $(PYTEST) tests/test_examples.py $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check
