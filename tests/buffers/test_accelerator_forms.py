@@ -43,5 +43,6 @@ def test_both_forms_give_the_same_states_and_batches(buffer, monkeypatch):
 @pytest.mark.parametrize("buffer", [PRIORITIZED, UNIFORM], ids=["prioritized", "uniform"])
 def test_a_step_has_no_loop_on_an_accelerator(buffer, platform):
     step = jax.jit(lambda state: learn(buffer, state))
-    program = jax.export.export(step, platforms=[platform])(jax.eval_shape(buffer.init, EXAMPLE)).mlir_module()
+    # Not jax.export, which spells out JAX's own cumulative sums as loops for portability.
+    program = step.trace(jax.eval_shape(buffer.init, EXAMPLE)).lower(lowering_platforms=(platform,)).as_text()
     assert "stablehlo.while" not in program
