@@ -1,6 +1,7 @@
 """Functional replay and returns for reinforcement learning in JAX.
 
-The names in `__all__` and the adapters in `jaxreplay.interop` are public. All else is private.
+Public are the names in `__all__`, here and in `jaxreplay.plot`, `jaxreplay.interop.gymnax` and
+`jaxreplay.interop.gymnasium`. Every other module is private, and so are the fields of a state.
 """
 
 from jaxreplay.buffers.batch import Batch, NotEnoughData
@@ -13,54 +14,41 @@ from jaxreplay.buffers.sequence import SequenceBatch, SequenceBuffer
 from jaxreplay.buffers.state import BufferState
 from jaxreplay.buffers.transition import TransitionBatch, TransitionBuffer
 from jaxreplay.interop.checkpoint import load, save
-from jaxreplay.interop.directory import save_object
+from jaxreplay.interop.files import save_object
 from jaxreplay.interop.in_place import check_in_place
 from jaxreplay.interop.stateful import Stateful
-from jaxreplay.returns import (
-    Estimate,
-    discounted_returns,
-    episode_totals,
-    gae,
-    lambda_returns,
-    monte_carlo_advantage,
-    n_step_returns,
-    retrace,
-    td_advantage,
-    vtrace,
-)
+from jaxreplay.returns.advantages import Estimate, gae, monte_carlo_advantage, td_advantage, vtrace
+from jaxreplay.returns.sums import discounted_returns, episode_totals
+from jaxreplay.returns.targets import lambda_returns, n_step_returns, retrace
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.samplers.uniform import Uniform
-from jaxreplay.transforms import (
+from jaxreplay.transforms.averages import (
     AveragedWindowState,
-    Box,
-    ClippedGrads,
-    DecayParameter,
-    Discrete,
-    EligibilityTrace,
-    EpisodeStats,
-    EpisodeTracker,
-    EpisodeTrackerState,
     ExpWeightedAverageState,
-    FrameStack,
-    FrameStackState,
-    LinearParameter,
-    MinMaxNormalizer,
-    Parameter,
-    ParameterState,
-    RewardNormalizer,
-    RewardNormalizerState,
     RunningAveragedWindow,
     RunningExpWeightedAverage,
-    RunningStandardization,
-    StandardizationState,
-    StandardNormalizer,
-    VarianceParameter,
-    VarianceParameterState,
+)
+from jaxreplay.transforms.frame_stack import FrameStack, FrameStackState
+from jaxreplay.transforms.normalizers import MinMaxNormalizer, StandardNormalizer
+from jaxreplay.transforms.optimizers import (
+    ClippedGrads,
     adam_optimizer,
     adaptive_optimizer,
     clip_grad_norms,
     sgd_optimizer,
 )
+from jaxreplay.transforms.parameters import DecayParameter, LinearParameter, Parameter, ParameterState
+from jaxreplay.transforms.rewards import (
+    EpisodeStats,
+    EpisodeTracker,
+    EpisodeTrackerState,
+    RewardNormalizer,
+    RewardNormalizerState,
+)
+from jaxreplay.transforms.spaces import Box, Discrete
+from jaxreplay.transforms.statistics import RunningStandardization, StandardizationState
+from jaxreplay.transforms.traces import EligibilityTrace
+from jaxreplay.transforms.variance import VarianceParameter, VarianceParameterState
 from jaxreplay.transition import Transition
 
 __all__ = [

@@ -1,4 +1,4 @@
-"""Loops and running sums in forms that suit `shard_map` and XLA's in-place analysis."""
+"""Loops in forms that suit `shard_map` and XLA's in-place analysis."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -83,27 +83,3 @@ def count_leading(holds: Callable[[jax.Array], jax.Array], most: int, like: jax.
 
     start = jnp.zeros_like(like, jnp.int32)
     return repeat_briefly(bits, halve, start, inputs) if most else start
-
-
-def count_true(flags: jax.Array, axis: int = 0) -> jax.Array:
-    return jnp.sum(flags, axis, dtype=jnp.int32)
-
-
-def saturating_add(count: jax.Array, more: jax.Array) -> jax.Array:
-    """The sum of two int32 counts, stopping at the largest int32 rather than wrapping."""
-    return jnp.minimum(count, 2**31 - 1 - more) + more
-
-
-def running_count(flags: jax.Array, axis: int = 0) -> jax.Array:
-    """How many flags are set up to and including each."""
-    return jnp.cumsum(flags, axis, dtype=jnp.int32)
-
-
-def running_max_from(start: jax.Array, values: jax.Array) -> jax.Array:
-    """`[T + 1, ...]`: the largest of `start` and the rows of `values` before each row, then of all."""
-    return jnp.concatenate([start[None], jnp.maximum(start[None], jax.lax.cummax(values))])
-
-
-def widen(flags: jax.Array, leaf: jax.Array) -> jax.Array:
-    """Adds trailing axes of size 1, so that an array over a leaf's leading axes broadcasts against it."""
-    return flags.reshape(flags.shape + (1,) * (leaf.ndim - flags.ndim))

@@ -1,4 +1,4 @@
-"""The base of states and results: immutable pytrees that print shapes, never contents."""
+"""The base of states and results, immutable pytrees that print shapes, and the checks of a given state."""
 
 import math
 from typing import Any
@@ -34,3 +34,21 @@ def describe(node: Node, *facts: str, shown: PyTree) -> str:
         what = f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "dtype") else repr(leaf)
         lines.append(f"  {jax.tree_util.keystr(path).removeprefix('.') or 'data'}: {what}")
     return "\n".join(lines)
+
+
+def check_state(state: Any, expected: type) -> None:
+    """Catches another object's state, and data in the state's place."""
+    if not isinstance(state, expected):
+        raise TypeError(
+            f"state: expected the {expected.__name__} that init returned, got {type(state).__name__}. "
+            "The state is the first argument."
+        )
+
+
+def check_made_with(name: str, made: Any, setting: Any) -> None:
+    """Requires a setting to be the one that the state shows."""
+    if made != setting:
+        raise ValueError(
+            f"{name}: the state was made with {made!r}, got {setting!r}. Use a state with the settings that "
+            "made it, or init a new one. Several states need jax.vmap."
+        )

@@ -1,10 +1,11 @@
 """The base of every buffer, sampler and transform, and the checks of their settings."""
 
 import dataclasses
+import inspect
 import math
 import numbers
-from collections.abc import Iterable
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Iterable
+from typing import Any, ClassVar, Self, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ import numpy as np
 
 Scalar = float | jax.Array
 """A setting that fixes no shape, and so may be traced."""
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Settings:
@@ -32,6 +35,16 @@ class Settings:
         """Makes the static settings Python values, on which arithmetic cannot overflow."""
         vars(self).update((name, value.item()) for name, value in self._static() if isinstance(value, np.generic))
 
+    def _allow_large_count(self, name: str) -> None:
+        """Stores an integer setting as a float if it is beyond int32, which `jit` would refuse or wrap."""
+        value = getattr(self, name)
+        if isinstance(value, numbers.Integral) and int(value) >= 2**31:
+            vars(self)[name] = float(value)
+
+    def _in_dtype(self, dtype: Any) -> Self:
+        """These settings with every leaf cast, so that none of them can promote a state."""
+        return cast(Self, jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), self))
+
     def _static(self) -> tuple[tuple[str, Any], ...]:
         names = (field.name for field in dataclasses.fields(self))  # type: ignore[arg-type]
         return tuple((name, getattr(self, name)) for name in names if name not in self._leaves)
@@ -48,6 +61,11 @@ class Settings:
         return self
 
 
+def compiled(function: Function) -> Function:
+    """`jax.jit` with the keyword-only arguments static. It keeps the signature for type checkers."""
+    return cast(Function, jax.jit(function, static_argnames=inspect.getfullargspec(function).kwonlyargs))
+
+
 def is_concrete(*values: Any) -> bool:
     """Whether every leaf has a value that Python can read now."""
     abstract = (jax.core.Tracer, jax.ShapeDtypeStruct)
@@ -60,6 +78,14 @@ def check_size(name: str, value: Any, minimum: int = 1) -> None:
         raise TypeError(f"{name}: expected an int, got {value!r}. It fixes a shape, so pass a Python int.")
     if int(value) < minimum:
         raise ValueError(f"{name}: expected at least {minimum}, got {value}.")
+
+
+def env_shape(num_envs: Any) -> tuple[int, ...]:
+    """Checks a `num_envs` setting, and gives the leading axes that it puts on one step."""
+    if num_envs is None:
+        return ()
+    check_size("num_envs", num_envs)
+    return (int(num_envs),)
 
 
 def check_count(name: str, value: Any, minimum: int = 1) -> None:

@@ -9,6 +9,9 @@ from jaxreplay.validation import PyTree
 class Transition(Node):
     """A step as the environment produced it, or many with leading axes.
 
+    Write `Transition(obs, action, reward, next_obs, terminated=..., truncated=...)`: both flags are
+    required, by name. `step.replace(extras=...)` gives a changed copy.
+
     Attributes:
         obs: What the agent saw: any pytree.
         action: What it did: any pytree.

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.numerics import float_dtype
 from jaxreplay.settings import is_concrete
 
 PyTree = Any
@@ -25,6 +26,12 @@ def spec_of(name: str, example: PyTree) -> PyTree:
         return jax.ShapeDtypeStruct(leaf.shape, jax.dtypes.canonicalize_dtype(leaf.dtype, True))
 
     return jax.tree_util.tree_map_with_path(spec, example)
+
+
+def float_spec(name: str, example: PyTree) -> PyTree:
+    """The shape of each leaf of an example, and the dtype that its statistics are held in."""
+    spec = spec_of(name, example)
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, float_dtype(leaf.dtype)), spec)
 
 
 def validate(name: str, value: PyTree, like: PyTree, leading: Shape = ()) -> PyTree:
@@ -78,6 +85,12 @@ def validate_flags(name: str, value: Any, shape: Shape) -> Any:
 def validate_mask(mask: Any, shape: Shape) -> Any:
     """`validate_flags` for an argument `mask`, in which None selects everything."""
     return np.ones(shape, bool) if mask is None else validate_flags("mask", mask, shape)
+
+
+def validate_batch(x: PyTree, mask: Any, like: PyTree) -> tuple[PyTree, Any]:
+    """Checks items with any batch axes, and their mask."""
+    leading = leading_shape("x", x, like)
+    return validate("x", x, like, leading), None if mask is None else validate_flags("mask", mask, leading)
 
 
 def _pair(name: str, value: PyTree, like: PyTree) -> list[tuple[str, Any, Any]]:

@@ -1,7 +1,6 @@
 """The compiled side of the buffer protocol: writing and reading, for arguments that were checked."""
 
 import abc
-import functools
 import math
 from typing import Any, Generic, TypeVar
 
@@ -12,7 +11,7 @@ from jaxreplay.buffers.batch import Batch, assemble
 from jaxreplay.buffers.state import BufferState, FixedSettings
 from jaxreplay.loops import repeat
 from jaxreplay.samplers.base import Sampler
-from jaxreplay.settings import Scalar, Settings
+from jaxreplay.settings import Scalar, Settings, compiled
 from jaxreplay.storage.items import Items, Rule
 from jaxreplay.storage.ring import Place, Ring
 from jaxreplay.validation import PyTree, Shape
@@ -70,14 +69,14 @@ class Core(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size")):
         sampler = ("sampler", type(self.sampler).__name__), *self.sampler._static()
         return ("buffer", type(self).__name__), *self._static(), *sampler
 
-    @functools.partial(jax.jit, static_argnums=(1, 2))
-    def _init(self, structure: Any, leaves: tuple[jax.ShapeDtypeStruct, ...]) -> BufferState:
+    @compiled
+    def _init(self, *, structure: Any, leaves: tuple[jax.ShapeDtypeStruct, ...]) -> BufferState:
         store = self._empty_store(jax.tree.unflatten(structure, leaves))
         items = Items.empty(self._rule, store.ring)
         sampler = self.sampler._init(items.ring(store.ring), self._rule.most_pending)
         return BufferState(store, items, sampler, self._no_splits(), self._fixed_settings)
 
-    @jax.jit
+    @compiled
     def _write(self, state: BufferState, data: PyTree, mask: jax.Array, priorities: jax.Array) -> BufferState:
         """Adds steps with the leading axes of `mask`, in as few vectorized writes as the capacity allows."""
         steps = mask.size // self._envs
@@ -109,14 +108,14 @@ class Core(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size")):
         items, change = state.items.advance(before, state.store.ring, mask, ends, len(mask) * self._room_per_step)
         return state.replace(items=items, sampler=self.sampler._follow(state.sampler, change, priorities))
 
-    @jax.jit
+    @compiled
     def _update(self, state: BufferState, ids: jax.Array, priorities: jax.Array) -> BufferState:
         if not ids.size:
             return state
         place, priorities = state.offered.find(ids), jax.lax.stop_gradient(priorities)
         return state.replace(sampler=self.sampler._update(state.sampler, state.offered, place, priorities))
 
-    @jax.jit
+    @compiled
     def _clear(self, state: BufferState) -> BufferState:
         return state.replace(
             store=state.store.clear(),
@@ -125,22 +124,22 @@ class Core(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size")):
             splits=jax.tree.map(jnp.zeros_like, state.splits),
         )
 
-    @jax.jit
+    @compiled
     def _has_min_size(self, state: BufferState) -> jax.Array:
         return state.offered.size >= jnp.asarray(self.min_size, jnp.int32)
 
-    @jax.jit
-    def _supply(self, state: BufferState, recent: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    @compiled
+    def _supply(self, state: BufferState, recent: int | jax.Array | None) -> tuple[jax.Array, jax.Array]:
         """How many items there are, and how many of them a draw chooses among."""
         return state.offered.size, self.sampler._drawable(state.sampler, newest_only(state.offered, recent))
 
-    @functools.partial(jax.jit, static_argnames=("shape", "replace", "axis_name"))
+    @compiled
     def _sample(
         self,
         state: BufferState,
         key: jax.Array,
         beta: Scalar | None,
-        recent: jax.Array | None,
+        recent: int | jax.Array | None,
         *,
         shape: Shape,
         replace: bool,
@@ -154,28 +153,27 @@ class Core(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size")):
         batch = assemble(None, ring, chances, self.sampler._beta(beta), -1, axis_name)
         return self._complete(state, state.items.first_step(chances.place), batch)
 
-    @jax.jit
+    @compiled
     def _get(self, state: BufferState, ids: jax.Array) -> BatchT:
         return self._read(state, state.offered.find(ids))
 
-    @functools.partial(jax.jit, static_argnames="n")
-    def _newest(self, state: BufferState, n: int) -> BatchT:
+    @compiled
+    def _newest(self, state: BufferState, *, n: int) -> BatchT:
         return self._read(state, self._by_env(state.offered.keeping(n).first(n)))
 
     def _read(self, state: BufferState, place: Place) -> BatchT:
-        chances = self.sampler._chances(state.sampler, state.offered, place)
-        batch = assemble(None, state.offered, chances, self.sampler._beta(None), None)
-        return self._complete(state, state.items.first_step(chances.place), batch)
+        batch, place = self._describe(state, place)
+        return self._complete(state, state.items.first_step(place), batch)
 
-    def _describe(self, state: BufferState, place: Place) -> Batch:
-        """A batch of these items without their data."""
+    def _describe(self, state: BufferState, place: Place) -> tuple[Batch, Place]:
+        """A batch of these items without their data, and the place as `Chances` gives it."""
         chances = self.sampler._chances(state.sampler, state.offered, place)
-        return assemble(None, state.offered, chances, self.sampler._beta(None), None)
+        return assemble(None, state.offered, chances, self.sampler._beta(None), None), chances.place
 
     def _by_env(self, rows: PyTree) -> PyTree:
         """Drops the second axis of `[n, E]` leaves for a buffer without `num_envs`."""
         return rows if self._env_shape else jax.tree.map(lambda leaf: leaf[:, 0], rows)
 
 
-def newest_only(ring: Ring, recent: jax.Array | None) -> Ring:
+def newest_only(ring: Ring, recent: int | jax.Array | None) -> Ring:
     return ring if recent is None else ring.keeping(jnp.maximum(jnp.asarray(recent, jnp.int32), 0))

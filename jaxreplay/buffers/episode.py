@@ -1,7 +1,6 @@
 """A buffer of whole episodes."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -13,11 +12,11 @@ from jaxreplay.buffers.protocol import batch_shape
 from jaxreplay.buffers.sequence import SequenceBatch, read_sequences
 from jaxreplay.buffers.state import BufferState
 from jaxreplay.buffers.stream import StreamBuffer, episode_ends
-from jaxreplay.loops import saturating_add, widen
-from jaxreplay.returns import discounted_returns, episode_totals
+from jaxreplay.numerics import float_dtype, saturating_add, widen
+from jaxreplay.returns.sums import discounted_returns, episode_totals
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.uniform import Uniform
-from jaxreplay.settings import Scalar, check_count, check_number, is_concrete
+from jaxreplay.settings import Scalar, check_count, check_number, compiled, is_concrete
 from jaxreplay.storage.items import Rule
 from jaxreplay.storage.ring import Place, Ring
 from jaxreplay.transition import Transition
@@ -52,15 +51,20 @@ class StepBatch(Batch):
 class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
     """Offers whole finished episodes. One that loses its first step is withdrawn.
 
-    `history` gives a `StepBatch`, with returns and totals over the steps held. The other settings
-    are those of every stream buffer.
+    `history` gives a `StepBatch`, with returns and totals over the steps held.
 
     Attributes:
+        capacity: Steps over all environments; each holds `ceil(capacity / num_envs)`.
         max_length: The steps of the longest episode. One more raises `ValueError` when the state is
             concrete. Under a trace the episode is split there as if truncated, its frame stacks
             running on, and `summary` counts the split.
         gamma: The discount of `returns`. It acts when reading, so it may change for an existing state.
         horizon: How many rewards a return sums, or None for all. It too acts when reading.
+        num_envs: The size of the data's leading axis, or None for one environment and no such axis.
+        frame_stack: Above 1, single frames go in, and `obs` and `next_obs` come out as stacks of so many.
+        compact: Store an `obs` only if it is not the previous `next_obs`, which halves their memory.
+        sampler: `Uniform()` or `Prioritized(...)`.
+        min_size: How many items `sample` needs.
 
     Examples:
         >>> buffer = EpisodeBuffer(8, 4, gamma=0.5)
@@ -84,7 +88,7 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
     min_size: int | jax.Array = 1
 
     def __post_init__(self) -> None:
-        self._check_stream("max_length")
+        self._check_stream("max_length", self.max_length)
         check_number("gamma", self.gamma, 0, 1)
         if self.horizon is not None:
             check_count("horizon", self.horizon)
@@ -113,8 +117,7 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
         self._check(state)
         shape = batch_shape(batch_size)
         self._require(state, recent, 0)
-        batch: StepBatch = self._sample_steps(state, key, recent, shape)
-        return batch
+        return self._sample_steps(state, key, recent, shape=shape)
 
     def summary(self, state: BufferState) -> dict[str, jax.Array]:
         """Figures of the episodes on offer, from one pass over the stored rewards.
@@ -124,8 +127,7 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
             how often an episode has run past `max_length` since `init` or `clear`.
         """
         self._check(state)
-        summary: dict[str, jax.Array] = self._summary(state)
-        return summary
+        return self._summary(state)
 
     @property
     def _rule(self) -> Rule:
@@ -148,7 +150,7 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
                 )
         return data, mask, priorities
 
-    @jax.jit
+    @compiled
     def _overlong(self, items: Any, mask: jax.Array, ends: jax.Array) -> jax.Array:
         mask, ends = mask.reshape(-1, self._envs), ends.reshape(-1, self._envs)
         return jnp.any(mask & (items.positions(mask, mask & ends)[:-1] >= self._rule.length))
@@ -193,8 +195,10 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
         finished: Ring = steps.without_newest(open_steps).keeping(count)
         return finished
 
-    @functools.partial(jax.jit, static_argnames="shape")
-    def _sample_steps(self, state: BufferState, key: jax.Array, recent: jax.Array | None, shape: Shape) -> StepBatch:
+    @compiled
+    def _sample_steps(
+        self, state: BufferState, key: jax.Array, recent: int | jax.Array | None, *, shape: Shape
+    ) -> StepBatch:
         steps, uniform = state.store, Uniform()
         ring = newest_only(self._finished_steps(state), recent)
         step = uniform._draw(None, ring, key, shape, True).only(self._has_min_size(state))
@@ -204,16 +208,17 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
         returns, totals = self._returns(steps.rewards(window), window.valid)
         offset = jnp.where(step.valid, steps.ring.shift(step.row, -start.row), 0)
         returns = jnp.take_along_axis(returns, widen(offset, returns), len(shape)).squeeze(len(shape))
-        episodes = self._describe(state, item)
+        episodes, _ = self._describe(state, item)
         batch = assemble(steps.read(step, step), ring, uniform._chances(None, ring, step), 1.0, None)
         batch = batch.replace(ids=episodes.ids, priorities=episodes.priorities)
         return StepBatch(**vars(batch), returns=returns, totals=totals)
 
-    @jax.jit
-    def _summary(self, state: BufferState) -> dict[str, jax.Array | None]:
+    @compiled
+    def _summary(self, state: BufferState) -> dict[str, jax.Array]:
+        assert state.splits is not None
         finished, episodes = self._finished_steps(state), state.offered.size
         rewards = state.store.rewards(finished.first(self._rows))
-        total = jnp.sum(rewards, (0, 1), jnp.float64 if rewards.dtype == jnp.float64 else jnp.float32)
+        total = jnp.sum(rewards, (0, 1), float_dtype(rewards.dtype))
         divisor = jnp.maximum(episodes, 1).astype(total.dtype)
         return {
             "episodes": episodes,

@@ -1,10 +1,8 @@
 """Cutting a rollout into shuffled minibatches."""
 
-import functools
-
 import jax
 
-from jaxreplay.settings import check_choice, check_size
+from jaxreplay.settings import check_choice, check_size, compiled
 from jaxreplay.validation import PyTree, spec_of
 
 
@@ -48,11 +46,11 @@ def minibatches(key: jax.Array, data: PyTree, num_minibatches: int, *, keep_time
             f"num_minibatches: {units} {'environments' if keep_time else 'steps'} do not divide into "
             f"{num_minibatches} minibatches. Choose a divisor of {units}."
         )
-    return _shuffle(key, data, units, num_minibatches, keep_time)
+    return _shuffle(key, data, units=units, count=num_minibatches, keep_time=keep_time)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _shuffle(key: jax.Array, data: PyTree, units: int, count: int, keep_time: bool) -> PyTree:
+@compiled
+def _shuffle(key: jax.Array, data: PyTree, *, units: int, count: int, keep_time: bool) -> PyTree:
     order = jax.random.permutation(key, units).reshape(count, units // count)
     if keep_time:
         return jax.tree.map(lambda leaf: leaf[:, order].swapaxes(0, 1), data)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreplay.buffers.batch import NotEnoughData
 from jaxreplay.buffers.core import BatchT, Core
-from jaxreplay.buffers.state import BufferState, check_state
+from jaxreplay.buffers.state import BufferState, check_buffer_state
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.settings import Scalar, check_choice, check_count, check_number, check_size, is_concrete
 from jaxreplay.storage.ring import check_slots
@@ -26,8 +26,7 @@ class Buffer(Core[BatchT]):
     def init(self, example: PyTree) -> BufferState:
         """An empty state for data like `example`: one step without batch axes, or its `ShapeDtypeStruct`s."""
         leaves, structure = jax.tree.flatten(self._spec(example))
-        state: BufferState = self._init(structure, tuple(leaves))
-        return state
+        return self._init(structure=structure, leaves=tuple(leaves))
 
     def add(self, state: BufferState, data: PyTree, *, mask: Any = None, priorities: Any = None) -> BufferState:
         """Adds one step, for which the oldest make room.
@@ -40,13 +39,11 @@ class Buffer(Core[BatchT]):
             priorities: Of the items that start at this step. NaN or infinity counts as not given, and
                 such an item gets `max_priority` when it is first offered.
         """
-        new: BufferState = self._write(state, *self._accept(state, data, mask, priorities, many=False))
-        return new
+        return self._write(state, *self._accept(state, data, mask, priorities, many=False))
 
     def extend(self, state: BufferState, data: PyTree, *, mask: Any = None, priorities: Any = None) -> BufferState:
         """The same as T calls of `add`, also beyond capacity, for arguments with a leading axis `[T]`."""
-        new: BufferState = self._write(state, *self._accept(state, data, mask, priorities, many=True))
-        return new
+        return self._write(state, *self._accept(state, data, mask, priorities, many=True))
 
     def sample(
         self,
@@ -83,8 +80,7 @@ class Buffer(Core[BatchT]):
         if beta is not None:
             check_number("beta", beta, 0, ends="[)")
         self._require(state, recent, 1 if replace else shape[-1])
-        batch: BatchT = self._sample(state, key, beta, recent, shape=shape, replace=replace, axis_name=axis_name)
-        return batch
+        return self._sample(state, key, beta, recent, shape=shape, replace=replace, axis_name=axis_name)
 
     def update_priorities(self, state: BufferState, ids: Any, priorities: Any) -> BufferState:
         """Sets the priorities of the items that `ids` name; under `Uniform` the state is unchanged.
@@ -101,15 +97,13 @@ class Buffer(Core[BatchT]):
         To update them in the same compiled step, pass the batch's own `ids`: that keeps the tree in place.
         """
         self._check(state)
-        batch: BatchT = self._get(state, _accept_ids(ids))
-        return batch
+        return self._get(state, _accept_ids(ids))
 
     def newest(self, state: BufferState, n: int) -> BatchT:
         """Each environment's newest `n` items, `[n]` or `[n, num_envs]`: oldest first, valid rows first."""
         self._check(state)
         check_size("n", n, 0)
-        batch: BatchT = self._newest(state, int(n))
-        return batch
+        return self._newest(state, n=int(n))
 
     def get_all(self, state: BufferState) -> BatchT:
         """`newest` for as many items as an environment has slots.
@@ -121,14 +115,12 @@ class Buffer(Core[BatchT]):
     def size(self, state: BufferState) -> jax.Array:
         """How many items `sample` can return now, over all environments. It reads no stored data."""
         self._check(state)
-        size: jax.Array = self._supply(state, None)[0]
-        return size
+        return state._size()
 
     def can_sample(self, state: BufferState) -> jax.Array:
         """Whether `size` has reached `min_size`."""
         self._check(state)
-        enough: jax.Array = self._has_min_size(state)
-        return enough
+        return self._has_min_size(state)
 
     def is_full(self, state: BufferState) -> jax.Array:
         """Whether every environment's next step may evict one."""
@@ -148,8 +140,7 @@ class Buffer(Core[BatchT]):
         Open episodes go on: their frame stacks stay true, and none is offered whole without its start.
         """
         self._check(state)
-        new: BufferState = self._clear(state)
-        return new
+        return self._clear(state)
 
     def _spec(self, example: PyTree) -> PyTree:
         """The shapes and dtypes to store."""
@@ -164,7 +155,7 @@ class Buffer(Core[BatchT]):
     ) -> tuple[PyTree, Any, Any]:
         """The checked arguments of `_write`."""
         self._check(state)
-        data, leading = self._accept_data(state.store.spec(), data, many)
+        data, leading = self._accept_data(state._spec(), data, many)
         mask = validate_mask(mask, leading)
         priorities = np.full(leading, np.nan, np.float32) if priorities is None else priorities
         return data, mask, validate_array("priorities", priorities, leading, jnp.float32)
@@ -188,7 +179,7 @@ class Buffer(Core[BatchT]):
             )
 
     def _check(self, state: BufferState) -> None:
-        check_state(state, BufferState, self._fixed_settings)
+        check_buffer_state(state, BufferState, self._fixed_settings)
         self.sampler._check_state(state.sampler)
 
     def _require(self, state: BufferState, recent: Any, needed: int) -> None:

@@ -1,6 +1,7 @@
 """On-policy storage: a grid of steps that is filled once, read whole and cleared."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -8,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.buffers.batch import Batch, assemble
-from jaxreplay.buffers.state import FixedSettings, check_state, describe_state
-from jaxreplay.loops import count_true, read_first, saturating_add
+from jaxreplay.buffers.state import FixedSettings, check_buffer_state, describe_state
+from jaxreplay.loops import read_first
 from jaxreplay.node import Node, static
+from jaxreplay.numerics import count_true, saturating_add
 from jaxreplay.samplers.uniform import Uniform
-from jaxreplay.settings import Settings, check_size, is_concrete
+from jaxreplay.settings import Settings, check_size, compiled, env_shape, is_concrete
 from jaxreplay.storage.ring import Place, Ring, check_slots
 from jaxreplay.storage.table import Table
 from jaxreplay.validation import PyTree, Shape, as_array, spec_of, validate, validate_mask
@@ -29,12 +31,18 @@ class RolloutState(Node):
     settings: FixedSettings = static()
 
     @property
-    def batch_shape(self) -> Shape:
+    def _batch_shape(self) -> Shape:
         """The leading axes that `vmap` added."""
         return tuple(self.dropped.shape)
 
+    def _size(self) -> jax.Array:
+        return jnp.sum(self.count, -1, jnp.int32)
+
+    def _spec(self) -> PyTree:
+        return self.table.spec()
+
     def __repr__(self) -> str:
-        return describe_state(self, lambda: self.count, lambda: self.table.spec())
+        return describe_state(self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +71,6 @@ class RolloutBuffer(Settings):
     def __post_init__(self) -> None:
         self._drop_numpy_scalars()
         check_size("num_steps", self.num_steps)
-        if self.num_envs is not None:
-            check_size("num_envs", self.num_envs)
         check_slots("num_steps", self.num_steps * self._envs)
 
     def init(self, example: PyTree) -> RolloutState:
@@ -76,8 +82,7 @@ class RolloutBuffer(Settings):
 
     def add(self, state: RolloutState, data: PyTree, *, mask: Any = None) -> RolloutState:
         """Writes one step after each environment's latest, except where `mask` is false."""
-        new: RolloutState = self._write(state, *self._accept(state, data, mask))
-        return new
+        return self._write(state, *self._accept(state, data, mask))
 
     def add_at(self, state: RolloutState, data: PyTree, step: Any, env: Any = None) -> RolloutState:
         """Writes cells in any order.
@@ -89,19 +94,17 @@ class RolloutBuffer(Settings):
             env: An int or an array shaped like `step`. With `num_envs`, None means every environment,
                 along one more leading axis of the data.
         """
-        new: RolloutState = self._write(state, *self._accept_at(state, data, step, env))
-        return new
+        return self._write(state, *self._accept_at(state, data, step, env))
 
     def get_all(self, state: RolloutState) -> Batch:
         """Every cell in its place, `[num_steps]` or `[num_steps, num_envs]`; `valid` where written."""
         self._check(state)
-        batch: Batch = self._get_all(state)
-        return batch
+        return self._get_all(state)
 
     def size(self, state: RolloutState) -> jax.Array:
         """How many cells are written."""
         self._check(state)
-        return jnp.sum(state.count, dtype=jnp.int32)
+        return state._size()
 
     def is_full(self, state: RolloutState) -> jax.Array:
         """Whether every cell is written."""
@@ -115,16 +118,15 @@ class RolloutBuffer(Settings):
     def clear(self, state: RolloutState) -> RolloutState:
         """Empties the buffer without rewriting the store."""
         self._check(state)
-        new: RolloutState = _cleared(state)
-        return new
+        return _cleared(state)
 
     @property
     def _env_shape(self) -> Shape:
-        return () if self.num_envs is None else (self.num_envs,)
+        return env_shape(self.num_envs)
 
     @property
     def _envs(self) -> int:
-        return self.num_envs or 1
+        return math.prod(self._env_shape)
 
     @property
     def _fixed_settings(self) -> FixedSettings:
@@ -135,7 +137,7 @@ class RolloutBuffer(Settings):
         return Ring.empty(self._envs, self.num_steps)
 
     def _check(self, state: RolloutState) -> None:
-        check_state(state, RolloutState, self._fixed_settings)
+        check_buffer_state(state, RolloutState, self._fixed_settings)
 
     def _accept(self, state: RolloutState, data: PyTree, mask: Any) -> tuple[PyTree, Any, Any, Any]:
         """The checked arguments of `_write` for `add`."""
@@ -160,7 +162,7 @@ class RolloutBuffer(Settings):
     def _accept_cells(
         self, state: RolloutState, data: PyTree, step: Any, env: Any, mask: Any
     ) -> tuple[PyTree, Any, Any, Any]:
-        data = validate("data", data, state.table.spec(), mask.shape)
+        data = validate("data", data, state._spec(), mask.shape)
         if is_concrete(state, step, env, mask) and is_concrete(cells := self._cells(state, step, env, mask)):
             step_of, env_of, _, refused = jax.device_get(cells)
             if refused.any():
@@ -171,7 +173,7 @@ class RolloutBuffer(Settings):
                 )
         return data, step, env, mask
 
-    @jax.jit
+    @compiled
     def _cells(
         self, state: RolloutState, step: jax.Array | None, env: jax.Array | None, mask: jax.Array
     ) -> tuple[jax.Array, jax.Array, Place, jax.Array]:
@@ -190,14 +192,9 @@ class RolloutBuffer(Settings):
         place = Place(row, place.env, inside & ~taken & _first_of_equals(jnp.where(inside, grid.slot(place), -1)))
         return step, env, place, ~place.valid
 
-    @jax.jit
+    @compiled
     def _write(
-        self,
-        state: RolloutState,
-        data: PyTree,
-        step: jax.Array | None,
-        env: jax.Array | None,
-        mask: jax.Array,
+        self, state: RolloutState, data: PyTree, step: jax.Array | None, env: jax.Array | None, mask: jax.Array
     ) -> RolloutState:
         if not mask.size:
             return state
@@ -211,7 +208,7 @@ class RolloutBuffer(Settings):
             dropped=saturating_add(state.dropped, count_true(refused)),
         )
 
-    @jax.jit
+    @compiled
     def _get_all(self, state: RolloutState) -> Batch:
         grid = self._grid().replace(count=state.count)
         step, env = jnp.indices((grid.rows, self._envs), jnp.int32).reshape(2, grid.rows, *self._env_shape)
@@ -220,7 +217,7 @@ class RolloutBuffer(Settings):
         return assemble(state.table.read(grid.index(place)), grid, Uniform()._chances(None, grid, place), 1.0, None)
 
 
-@jax.jit
+@compiled
 def _cleared(state: RolloutState) -> RolloutState:
     counters: RolloutState = jax.tree.map(jnp.zeros_like, state.replace(table=None))
     return counters.replace(table=state.table)

@@ -32,14 +32,18 @@ class SequenceBatch(Batch):
 class SequenceBuffer(StreamBuffer[SequenceBatch]):
     """Offers sequences of `length` steps, each once its last step is in.
 
-    The other settings are those of every stream buffer.
-
     Attributes:
+        capacity: Steps over all environments; each holds `ceil(capacity / num_envs)`.
         length: The steps in a sequence.
         stride: The steps between the starts of sequences.
         boundary: "pad": sequences start at every `stride`-th step of an episode and stop at its end.
             "inside": only those of full length. "cross": they start at every `stride`-th step of the
             stream and run through episode ends, which the flags show.
+        num_envs: The size of the data's leading axis, or None for one environment and no such axis.
+        frame_stack: Above 1, single frames go in, and `obs` and `next_obs` come out as stacks of so many.
+        compact: Store an `obs` only if it is not the previous `next_obs`, which halves their memory.
+        sampler: `Uniform()` or `Prioritized(...)`.
+        min_size: How many items `sample` needs.
 
     Examples:
         >>> from jaxreplay import Transition
@@ -63,7 +67,7 @@ class SequenceBuffer(StreamBuffer[SequenceBatch]):
     min_size: int | jax.Array = 1
 
     def __post_init__(self) -> None:
-        self._check_stream("length")
+        self._check_stream("length", self.length)
         check_size("stride", self.stride)
         check_number("stride", self.stride, 1, 2**30)
         check_choice("boundary", self.boundary, ("pad", "inside", "cross"))
@@ -81,9 +85,6 @@ def read_sequences(state: BufferState, first_step: Place, batch: Batch) -> Seque
     if boundary == "pad":
         window, lengths = steps.until_end(first_step, length)
     else:
-        window, lengths = (
-            steps.ring.window(first_step, 0, length),
-            first_step.valid.astype(jnp.int32) * length,
-        )
+        window, lengths = steps.ring.window(first_step, 0, length), first_step.valid.astype(jnp.int32) * length
     fields = vars(batch) | {"data": steps.read(window, window)}
     return SequenceBatch(**fields, mask=jnp.broadcast_to(window.valid, window.row.shape), lengths=lengths)

@@ -1,13 +1,13 @@
 """The state of the buffers that sample, and how any buffer's state is checked and printed."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.node import Node, describe, static
-from jaxreplay.settings import is_concrete
+from jaxreplay.node import Node, check_made_with, check_state, describe, static
+from jaxreplay.settings import compiled, is_concrete
 from jaxreplay.storage.items import Items
 from jaxreplay.storage.ring import Ring
 from jaxreplay.validation import PyTree, Shape
@@ -32,35 +32,41 @@ class BufferState(Node):
         return self.items.ring(self.store.ring)
 
     @property
-    def batch_shape(self) -> Shape:
+    def _batch_shape(self) -> Shape:
         """The leading axes that `vmap` added."""
         return tuple(self.items.pending.shape[:-1])
 
+    @compiled
+    def _size(self) -> jax.Array:
+        return jnp.sum(self.offered.count, -1, jnp.int32)
+
+    def _spec(self) -> PyTree:
+        return self.store.spec()
+
     def __repr__(self) -> str:
-        return describe_state(self, lambda: self.offered.count, lambda: self.store.spec())
+        return describe_state(self)
 
 
-def describe_state(state: Any, counts: Callable[[], jax.Array], spec: Callable[[], PyTree]) -> str:
-    """A state's buffer, size, bytes and stored leaves. `counts` gives the items of each environment."""
-    name, (setting, room) = state.settings[0][1], state.settings[1]
-    if not all(hasattr(leaf, "dtype") for leaf in jax.tree.leaves(state)):
+def describe_state(state: Any) -> str:
+    """A state's buffer, size, bytes and stored leaves."""
+    name, (setting, room), leaves = state.settings[0][1], state.settings[1], jax.tree.leaves(state)
+    if not all(hasattr(leaf, "dtype") for leaf in leaves):
         return f"{type(state).__name__}({name}, placeholders)"
-    # A process cannot read the counts on another's devices.
-    readable = is_concrete(state) and all(getattr(x, "is_fully_addressable", True) for x in jax.tree.leaves(state))
-    known = readable and is_concrete(count := counts())
-    size = np.sum(np.asarray(count), -1).tolist() if known else "?"
-    return describe(state, name, f"size={size}", f"{setting}={room}", shown=spec())
+    size = "size=?"
+    if is_concrete(state):
+        arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+        if any(array.is_deleted() for array in arrays):
+            size = "donated"
+        # A process cannot read the counts on another's devices.
+        elif all(array.is_fully_addressable for array in arrays) and is_concrete(sizes := state._size()):
+            size = "size=" + np.array2string(np.asarray(sizes), separator=", ", threshold=8).replace("\n", "")
+    return describe(state, name, size, f"{setting}={room}", shown=state._spec())
 
 
-def check_state(state: Any, kind: type[Any], settings: FixedSettings) -> None:
+def check_buffer_state(state: Any, kind: type, settings: FixedSettings) -> None:
     """Requires one state of this kind, made by a buffer with these settings."""
-    if not isinstance(state, kind):
-        raise TypeError(f"state: expected the {kind.__name__} that init returned, got {type(state).__name__}.")
+    check_state(state, kind)
     for (name, ours), (_, theirs) in zip(settings, state.settings, strict=False):
-        if ours != theirs:
-            raise ValueError(
-                f"{name}: the state was made with {name}={theirs!r}, but this buffer has {name}={ours!r}. "
-                "Use the state with the buffer that made it, or init a new one."
-            )
-    if state.batch_shape:
-        raise ValueError(f"state: expected one state, got a batch of shape {state.batch_shape}. Use jax.vmap.")
+        check_made_with(name, theirs, ours)
+    if state._batch_shape:
+        raise ValueError(f"state: expected one state, got a batch of shape {state._batch_shape}. Use jax.vmap.")

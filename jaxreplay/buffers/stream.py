@@ -10,7 +10,7 @@ from jaxreplay.buffers.batch import Batch
 from jaxreplay.buffers.core import BatchT
 from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.state import BufferState
-from jaxreplay.settings import check_choice, check_size
+from jaxreplay.settings import check_choice, check_size, compiled, env_shape
 from jaxreplay.storage.ring import Place
 from jaxreplay.storage.steps import Steps
 from jaxreplay.transition import Transition
@@ -27,18 +27,7 @@ from jaxreplay.validation import (
 
 
 class StreamBuffer(Buffer[BatchT]):
-    """A buffer that takes each environment's `Transition`s in order.
-
-    Attributes:
-        capacity: Steps over all environments; each holds `ceil(capacity / num_envs)`.
-        num_envs: The size of the data's leading axis, or None for one environment and no such axis.
-        frame_stack: Above 1, single frames go in, and each leaf of `obs` and `next_obs` comes out with
-            an axis of that many after the batch and time axes, as `FrameStack` gave them to the actor.
-        compact: Store an `obs` only if it is not bitwise the previous `next_obs`. That halves the
-            memory for observations; an `obs` that is stored takes the room of one more step.
-        sampler: `Uniform()` or `Prioritized(...)`.
-        min_size: How many items `sample` needs.
-    """
+    """A buffer that takes each environment's `Transition`s in order."""
 
     num_envs: int | None
     frame_stack: int
@@ -52,8 +41,7 @@ class StreamBuffer(Buffer[BatchT]):
         there; without one, the id matches no item and the other two are 0.
         """
         self._check(state)
-        batch: Batch = self._history(state)
-        return batch
+        return self._history(state)
 
     def end_episodes(self, state: BufferState, mask: Any = None) -> BufferState:
         """Marks open episodes as truncated, after a reset by hand or a resume with fresh environments.
@@ -63,17 +51,16 @@ class StreamBuffer(Buffer[BatchT]):
             mask: Which environments were reset; all by default.
         """
         self._check(state)
-        new: BufferState = self._end_episodes(state, self._accept_ends(mask))
-        return new
+        return self._end_episodes(state, self._accept_ends(mask))
 
     def _accept_ends(self, mask: Any) -> Any:
         return validate_mask(mask, self._env_shape)
 
-    @jax.jit
+    @compiled
     def _history(self, state: BufferState) -> Batch:
         step = state.store.ring.first(self._rows)
         item = self._item_named_by(state, step)
-        batch = self._describe(state, item).replace(
+        batch = self._describe(state, item)[0].replace(
             data=state.store.read(step, step, stacked=False),
             weights=step.valid.astype(jnp.float32),
             valid=step.valid,
@@ -89,7 +76,7 @@ class StreamBuffer(Buffer[BatchT]):
         """Adds a buffer's own fields to a history of `[rows, E]`."""
         return history
 
-    @jax.jit
+    @compiled
     def _end_episodes(self, state: BufferState, mask: jax.Array) -> BufferState:
         ends = mask.reshape(1, self._envs)
         state = state.replace(store=state.store.end_episodes(ends[0]))
@@ -98,22 +85,21 @@ class StreamBuffer(Buffer[BatchT]):
 
     @property
     def _env_shape(self) -> Shape:
-        return () if self.num_envs is None else (self.num_envs,)
+        return env_shape(self.num_envs)
 
     @property
     def _room_per_step(self) -> int:
         return 2 if self.compact else 1
 
-    def _check_stream(self, length_name: str) -> None:
-        """Checks the shared settings, and the one named `length_name` that bounds an item's steps."""
+    def _check_stream(self, length_name: str, length: int) -> None:
+        """Checks the shared settings, and the one that bounds an item's steps."""
         self._drop_numpy_scalars()
-        if self.num_envs is not None:
-            check_size("num_envs", self.num_envs)
+        env_shape(self.num_envs)
         check_size("frame_stack", self.frame_stack)
         check_choice("compact", self.compact, (True, False))
-        check_size(length_name, length := getattr(self, length_name))
+        check_size(length_name, length)
         self._check_settings(spare_rows=(self.frame_stack - 1) * self._room_per_step)
-        if self._rows < (needed := length * self._room_per_step):
+        if self._rows < (needed := int(length) * self._room_per_step):
             raise ValueError(
                 f"capacity: {self.capacity} steps leave {self._rows} for each of {self._envs} environments, but "
                 f"{length_name}={length} needs {needed}{' with compact=True' * self.compact}. "

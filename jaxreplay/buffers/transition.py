@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxreplay.buffers.batch import Batch
 from jaxreplay.buffers.state import BufferState
 from jaxreplay.buffers.stream import StreamBuffer
+from jaxreplay.numerics import float_dtype
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.settings import Scalar, check_number
@@ -34,11 +35,15 @@ class TransitionBatch(Batch):
 class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma",)):
     """Offers each step as an n-step transition, as soon as its window is complete or its episode ends.
 
-    The other settings are those of every stream buffer.
-
     Attributes:
+        capacity: Steps over all environments; each holds `ceil(capacity / num_envs)`.
         n_step: How many rewards a transition sums, at most.
         gamma: The discount. It acts when reading, so it may change for an existing state.
+        num_envs: The size of the data's leading axis, or None for one environment and no such axis.
+        frame_stack: Above 1, single frames go in, and `obs` and `next_obs` come out as stacks of so many.
+        compact: Store an `obs` only if it is not the previous `next_obs`, which halves their memory.
+        sampler: `Uniform()` or `Prioritized(...)`.
+        min_size: How many items `sample` needs.
 
     Examples:
         >>> from jaxreplay import Transition
@@ -62,7 +67,7 @@ class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma",)):
     min_size: int | jax.Array = 1
 
     def __post_init__(self) -> None:
-        self._check_stream("n_step")
+        self._check_stream("n_step", self.n_step)
         check_number("gamma", self.gamma, 0, 1)
 
     @property
@@ -75,7 +80,7 @@ class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma",)):
         last = first_step._replace(row=steps.ring.shift(first_step.row, lengths - 1)) if n > 1 else first_step
         data = steps.read(first_step, last)
 
-        dtype = jnp.float64 if data.reward.dtype == jnp.float64 else jnp.float32
+        dtype = float_dtype(data.reward.dtype)
         gamma = jnp.asarray(self.gamma, dtype)
         reward, discount = data.reward.astype(dtype), gamma
         if n > 1:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxreplay.interop import arrays, directory, file_format
 from jaxreplay.interop.arrays import is_on_host, placement
-from jaxreplay.interop.directory import PathLike
+from jaxreplay.interop.files import PathLike
 from jaxreplay.samplers.tree import Tree
 from jaxreplay.settings import is_concrete
 from jaxreplay.validation import PyTree

@@ -1,47 +1,25 @@
 """A checkpoint on disk: a manifest that is replaced in one step, and the Orbax folder that it names."""
 
-import contextlib
 import hashlib
 import json
-import os
-import pickle
 import re
 import shutil
-import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import jax
 
 from jaxreplay.interop.file_format import VERSION
-
-PathLike = str | os.PathLike[str]
+from jaxreplay.interop.files import PathLike, absolute, replacing
 
 _MANIFEST = "jaxreplay.json"
 _ARRAYS = re.compile(r"jaxreplay-arrays-(\d+)")
 
 
-def save_object(directory: PathLike, name: str, obj: Any) -> Path:
-    """Pickles `obj` to `directory/name.pkl`, making the directory, and returns that path.
-
-    The file is replaced in one step, so a failed write leaves the old one. A pickle suits small
-    objects that the same code will read back soon: settings, buffers' definitions, logs. It does not
-    suit states, whose fields may change in any release (use `save`), nor anything shared, since
-    reading a pickle can run any code.
-    """
-    if not name or Path(name).name != name:
-        raise ValueError(f"name: expected a file name without directories, got {name!r}.")
-    path = _absolute(directory) / f"{name}.pkl"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with _replacing(path) as file:
-        pickle.dump(obj, file)
-    return path
-
-
 def commit(path: PathLike, manifest: dict[str, Any], write_arrays: Callable[[Path], None]) -> None:
     """Writes the arrays beside the old ones, then points the manifest at them. Every process calls it."""
-    root = _absolute(path)
+    root = absolute(path)
     names = [entry.name for entry in root.iterdir()] if root.is_dir() else []
     foreign = [name for name in names if not _is_leftover(name)] if _MANIFEST not in names else []
     if foreign or (root.exists() and not root.is_dir()):
@@ -55,7 +33,7 @@ def commit(path: PathLike, manifest: dict[str, Any], write_arrays: Callable[[Pat
         if jax.process_index() == 0:
             files = {file.relative_to(arrays).as_posix(): _digest(file) for file in arrays.rglob("*") if file.is_file()}
             content = {"version": VERSION, "arrays": arrays.name, "files": files, **manifest}
-            with _replacing(root / _MANIFEST) as file:
+            with replacing(root / _MANIFEST) as file:
                 file.write(json.dumps(content | {"sha256": _seal(content)}).encode())
     except (OSError, ValueError):  # TensorStore reports its failures as ValueError
         shutil.rmtree(arrays, ignore_errors=True)  # on a full disk, it would keep the next save from fitting
@@ -68,7 +46,7 @@ def commit(path: PathLike, manifest: dict[str, Any], write_arrays: Callable[[Pat
 
 
 def read_manifest(path: PathLike) -> dict[str, Any]:
-    file = _absolute(path) / _MANIFEST
+    file = absolute(path) / _MANIFEST
     if not file.is_file():
         raise FileNotFoundError(f"There is no finished checkpoint at {file.parent}: {_MANIFEST} is missing.")
     try:
@@ -87,17 +65,13 @@ def read_manifest(path: PathLike) -> dict[str, Any]:
 
 def verified_arrays(path: PathLike, manifest: dict[str, Any]) -> Path:
     """The Orbax folder, once every file is as it was saved. Orbax itself reads altered values unawares."""
-    arrays: Path = _absolute(path) / manifest["arrays"]
+    arrays: Path = absolute(path) / manifest["arrays"]
     for name, digest in manifest["files"].items():
         if not (file := arrays / name).is_file():
             raise ValueError(f"The checkpoint is damaged: {file} is missing.")
         if _digest(file) != digest:
             raise ValueError(f"The checkpoint is damaged: {file} has changed since it was saved.")
     return arrays
-
-
-def _absolute(path: PathLike) -> Path:
-    return Path(path).expanduser().resolve()
 
 
 def _is_leftover(name: str) -> bool:
@@ -112,20 +86,6 @@ def _digest(path: Path) -> str:
 
 def _seal(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and on disk."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _wait_for_all(stage: str) -> None:

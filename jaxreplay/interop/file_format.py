@@ -21,20 +21,20 @@ from jaxreplay.validation import PyTree
 VERSION = 1
 
 
-def is_tree(node: Any) -> bool:
+def _is_tree(node: Any) -> bool:
     return isinstance(node, Tree)
 
 
 def named_parts(tree: PyTree) -> dict[str, Any]:
     """Every leaf by its name in a checkpoint. A sum tree is one part, of which only the leaves are saved."""
     renamed = jax.tree.map(lambda node: _Named(_parts(node)) if _is_buffer(node) else node, tree, is_leaf=_is_buffer)
-    parts = jax.tree_util.tree_leaves_with_path(renamed, is_leaf=is_tree)
+    parts = jax.tree_util.tree_leaves_with_path(renamed, is_leaf=_is_tree)
     return {jax.tree_util.keystr(path): part for path, part in parts}
 
 
 def with_parts(like: PyTree, parts: dict[str, Any]) -> PyTree:
     """The inverse of `named_parts`, for a tree shaped `like`."""
-    old, structure = jax.tree.flatten(like, is_leaf=is_tree)
+    old, structure = jax.tree.flatten(like, is_leaf=_is_tree)
     names = {index: name for name, index in named_parts(jax.tree.unflatten(structure, range(len(old)))).items()}
     return jax.tree.unflatten(structure, [parts[names[index]] for index in range(len(old))])
 
@@ -44,7 +44,7 @@ def describe_states(tree: PyTree) -> dict[str, dict[str, Any]]:
     described = {}
     for path, state in jax.tree_util.tree_leaves_with_path(tree, is_leaf=_is_buffer):
         if _is_buffer(state):
-            spec = state.table.spec() if isinstance(state, RolloutState) else state.store.spec()
+            spec = state._spec()
             settings = {name: np.asarray(value).item() for name, value in state.settings}
             for where, leaf in jax.tree_util.tree_leaves_with_path(spec):
                 settings["data" + jax.tree_util.keystr(where)] = f"{leaf.dtype}{list(leaf.shape)}"

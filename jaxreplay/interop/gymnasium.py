@@ -11,6 +11,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from jaxreplay.settings import env_shape
 from jaxreplay.transforms.spaces import Box, Discrete
 from jaxreplay.transition import Transition
 from jaxreplay.validation import PyTree, spec_of, validate_array
@@ -84,7 +85,7 @@ class GymnasiumEnv:
         else:
             self._mode = AutoresetMode.DISABLED
             self._obs_space, self._action_space = env.observation_space, env.action_space
-        self._env_shape = () if self.num_envs is None else (self.num_envs,)
+        self._env_shape = env_shape(self.num_envs)
         self._obs: PyTree = None
         self._resetting = np.zeros(self._env_shape, bool)  # whose next step is a reset
         self.example()  # refuses spaces that no buffer can hold

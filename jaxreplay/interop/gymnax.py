@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.node import Node
-from jaxreplay.settings import Settings, check_size
+from jaxreplay.settings import Settings, env_shape
 from jaxreplay.transition import Transition
 from jaxreplay.validation import PyTree, spec_of
 
@@ -59,8 +59,7 @@ class GymnaxEnv(Settings, leaves=("params",)):
     num_envs: int | None = None
 
     def __post_init__(self) -> None:
-        if self.num_envs is not None:
-            check_size("num_envs", self.num_envs)
+        env_shape(self.num_envs)
 
     def example(self) -> Transition:
         """The shapes and dtypes of one step of one environment, for a buffer's `init`."""

@@ -10,8 +10,8 @@ from jaxreplay.buffers.batch import NotEnoughData
 from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.rollout import RolloutBuffer
 from jaxreplay.interop import checkpoint, directory, file_format
-from jaxreplay.interop.directory import PathLike
-from jaxreplay.settings import Scalar, check_size
+from jaxreplay.interop.files import PathLike
+from jaxreplay.settings import Scalar, check_size, compiled
 from jaxreplay.validation import PyTree, as_array, spec_of
 
 
@@ -239,6 +239,6 @@ def _donating(buffer: Any, name: str, state: Any, *arguments: Any) -> Any:
     return getattr(buffer, name)(state, *arguments)
 
 
-@jax.jit
+@compiled
 def _split(key: jax.Array) -> tuple[jax.Array, ...]:
     return tuple(jax.random.split(key))

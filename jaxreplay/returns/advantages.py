@@ -18,7 +18,8 @@ class Estimate(Node):
 
     Attributes:
         targets: What the critic should have predicted.
-        advantages: The weights of the policy gradient, not normalized.
+        advantages: The weights of the policy gradient, not normalized. Like the targets they are constants
+            by default, so a critic's loss is `(targets - values) ** 2`.
     """
 
     targets: jax.Array

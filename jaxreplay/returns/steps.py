@@ -1,7 +1,6 @@
 """Checks the arguments of a return function and brings them into one time-major form."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -11,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.node import Node
-from jaxreplay.settings import check_choice, check_count, check_number, check_size
+from jaxreplay.numerics import float_dtype
+from jaxreplay.settings import check_choice, check_count, check_number, check_size, compiled
 from jaxreplay.validation import Shape, as_array, validate_array, validate_flags
 
 ArrayLike = jax.typing.ArrayLike | Sequence[Any]
@@ -72,12 +72,12 @@ def evaluate(estimator: Callable[[Steps], Result], axis: int | None, stop_gradie
     check_choice("stop_gradient", stop_gradient, (True, False))
     fields = _check_arguments(arguments, axis)
     mask = fields.pop("mask", None)
-    result: Result = _run(estimator, axis, bool(stop_gradient), Steps(**fields), mask)
+    result: Result = _run(Steps(**fields), mask, estimator=estimator, axis=axis, stop_gradient=bool(stop_gradient))
     return result
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _run(estimator: Callable[[Steps], Any], axis: int | None, stop_gradient: bool, steps: Steps, mask: Any) -> Any:
+@compiled
+def _run(steps: Steps, mask: Any, *, estimator: Callable[[Steps], Any], axis: int | None, stop_gradient: bool) -> Any:
     def arrange(x: jax.Array) -> jax.Array:
         if not x.ndim:
             return x
@@ -130,8 +130,7 @@ def _check_time_axis(time_axis: int | None, shape: Shape) -> int:
 def _check_arguments(arguments: dict[str, Any], axis: int | None) -> dict[str, Any]:
     """The arguments as arrays of one float dtype, bool or int32, under their names in `Steps`."""
     data = {name: as_array(name, arguments[name]) for name in _DATA if name in arguments}
-    wide = any(jax.dtypes.canonicalize_dtype(x.dtype) == np.float64 for x in data.values())
-    dtype = np.float64 if wide else np.float32
+    dtype = float_dtype(*(jax.dtypes.canonicalize_dtype(x.dtype) for x in data.values()))
     shape = data["rewards"].shape
     flag = "done" if "done" in arguments else "terminated"
     flags = _flag_shape(flag, arguments[flag], shape, axis)

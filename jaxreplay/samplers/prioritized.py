@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.loops import read_first, running_count, running_max_from
+from jaxreplay.loops import read_first
 from jaxreplay.node import Node
+from jaxreplay.numerics import running_count, running_max_from
 from jaxreplay.samplers.base import Chances, Sampler
 from jaxreplay.samplers.integers import word
 from jaxreplay.samplers.tree import Tree, maximum, mean

@@ -6,11 +6,13 @@ those on offer are one contiguous range of a ring for each environment. That is 
 
 from typing import Literal, NamedTuple, Self
 
+import chex
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.loops import count_leading, count_true, read_first, running_count, running_max_from
+from jaxreplay.loops import count_leading, read_first
 from jaxreplay.node import Node, static
+from jaxreplay.numerics import count_true, running_count, running_max_from
 from jaxreplay.storage.ring import Place, Ring
 from jaxreplay.storage.table import Table
 
@@ -114,6 +116,7 @@ class Items(Node):
             ends: Where an episode ended. Without `mask`, it ended at the environment's latest step.
             most_evicted: How many steps of an environment the write can have evicted.
         """
+        chex.assert_equal_shape([mask, ends])
         stride, most = self.rule.stride, self.rule.most_pending
         positions, taken = self.positions(mask, ends), running_count(mask)
         started = mask & (positions[:-1] % stride == 0)

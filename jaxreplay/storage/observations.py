@@ -5,8 +5,9 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.loops import read_first, running_count, running_max_from, widen
+from jaxreplay.loops import read_first
 from jaxreplay.node import Node
+from jaxreplay.numerics import running_count, running_max_from, widen
 from jaxreplay.storage.ring import Place, Ring
 from jaxreplay.storage.table import Table
 from jaxreplay.validation import PyTree

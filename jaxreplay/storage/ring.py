@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.loops import running_count
 from jaxreplay.node import Node, static
+from jaxreplay.numerics import running_count
 
 NO_ID = np.uint32(2**32 - 1)
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.node import Node
-from jaxreplay.settings import Settings, check_size
+from jaxreplay.node import Node, check_made_with, check_state
+from jaxreplay.settings import Settings, check_size, compiled
 from jaxreplay.validation import PyTree, spec_of, validate, validate_flags
 
 
@@ -47,8 +47,7 @@ class FrameStack(Settings):
     def update(self, state: FrameStackState, obs: PyTree, *, reset: Any) -> FrameStackState:
         """Appends the observation to act on next. With `reset`, it is the first of a new episode."""
         frame = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), self._frames(state))
-        new: FrameStackState = _push(state, validate("obs", obs, frame), validate_flags("reset", reset, ()))
-        return new
+        return _push(state, validate("obs", obs, frame), validate_flags("reset", reset, ()))
 
     def read(self, state: FrameStackState) -> PyTree:
         """The stack: each leaf of the observation as `[length, ...]`."""
@@ -56,18 +55,13 @@ class FrameStack(Settings):
         return jax.tree.map(jnp.copy, self._frames(state))
 
     def _frames(self, state: FrameStackState) -> PyTree:
-        if not isinstance(state, FrameStackState):
-            raise TypeError(f"state: expected the FrameStackState that init returned, got {type(state).__name__}.")
+        check_state(state, FrameStackState)
         for leaf in jax.tree.leaves(state.frames):
-            if leaf.shape[0] != self.length:
-                raise ValueError(
-                    f"length: expected a state of {self.length} frames, got a leaf of shape {leaf.shape}. "
-                    "Use the FrameStack that made it, under jax.vmap if it holds many environments."
-                )
+            check_made_with("length", leaf.shape[0], self.length)
         return state.frames
 
 
-@jax.jit
+@compiled
 def _push(state: FrameStackState, obs: PyTree, reset: jax.Array) -> FrameStackState:
     def push(frames: jax.Array, frame: jax.Array) -> jax.Array:
         return jnp.concatenate([jnp.where(reset, jnp.zeros_like(frames[1:]), frames[1:]), frame[None]])

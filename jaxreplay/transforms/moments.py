@@ -1,15 +1,16 @@
 """Running sums and moments that keep moving however many samples they hold."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.loops import widen
 from jaxreplay.node import Node
+from jaxreplay.numerics import select, widen
 from jaxreplay.settings import Scalar
-from jaxreplay.validation import Shape
+from jaxreplay.validation import PyTree, Shape
 
 
 class Sum(Node):
@@ -94,9 +95,9 @@ class Moments(Node):
         return jnp.where(count > 0, self.squares.value / jnp.where(count > 0, count, 1), 1)
 
 
-def select(flags: jax.Array, true: Any, false: Any) -> Any:
-    """Chooses between two pytrees by `flags`, which has the leading axes of their leaves."""
-    return jax.tree.map(lambda a, b: jnp.where(widen(flags, a), a, b), true, false)
+def map_nodes(function: Callable[[Any], Any], tree: PyTree) -> PyTree:
+    """`jax.tree.map` over the `Moments` or `Sum`s of a pytree."""
+    return jax.tree.map(function, tree, is_leaf=lambda node: isinstance(node, Moments | Sum))
 
 
 def _two_sum(a: jax.Array, b: Scalar) -> tuple[jax.Array, jax.Array]:

@@ -6,12 +6,11 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.settings import Scalar, check_number
-from jaxreplay.transforms.common import compiled
+from jaxreplay.settings import Scalar, check_number, compiled
 from jaxreplay.transforms.moments import Moments
 from jaxreplay.transforms.spaces import Box
-from jaxreplay.transforms.statistics import StandardizationState, Standardizer, means_of, validate_batch
-from jaxreplay.validation import PyTree, validate
+from jaxreplay.transforms.statistics import StandardizationState, Standardizer, means_of
+from jaxreplay.validation import PyTree, validate, validate_batch
 
 _MIN_STD = 1e-8  # so that a constant feature gives 0
 _UNBOUNDED = 1e20  # environments often write the largest float for "no bound"
@@ -146,10 +145,7 @@ class MinMaxNormalizer(Normalizer, leaves=("space",)):
             low, high = box.low.astype(leaf.dtype), box.high.astype(leaf.dtype)
             bounded = (abs(low) < _UNBOUNDED) & (abs(high) < _UNBOUNDED)
             low, high = jnp.where(bounded, low, 0), jnp.where(bounded, high, 0)
-            centre, scale = (
-                jnp.where(bounded, (high + low) / 2, mean),
-                jnp.where(bounded, (high - low) / 2, std),
-            )
+            centre, scale = jnp.where(bounded, (high + low) / 2, mean), jnp.where(bounded, (high - low) / 2, std)
             return centre, scale, jnp.where(bounded, jnp.inf, clip)
 
         self._check_space("state", state)

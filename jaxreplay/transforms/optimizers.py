@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import optax
 
 from jaxreplay.node import Node
-from jaxreplay.settings import Scalar, check_choice, check_number, is_concrete
-from jaxreplay.transforms.common import compiled, float_dtype
+from jaxreplay.numerics import float_dtype
+from jaxreplay.settings import Scalar, check_choice, check_number, compiled, is_concrete
 from jaxreplay.transforms.parameters import CountedParameter, TableParameter
 from jaxreplay.validation import PyTree, spec_of, validate
 

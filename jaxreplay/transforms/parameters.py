@@ -7,16 +7,9 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.node import Node
-from jaxreplay.settings import Scalar, Settings, check_number, is_concrete
-from jaxreplay.transforms.common import (
-    allow_large_count,
-    check_made_with,
-    check_state,
-    compiled,
-    default_float,
-    in_dtype,
-)
+from jaxreplay.node import Node, check_made_with, check_state
+from jaxreplay.numerics import default_float
+from jaxreplay.settings import Scalar, Settings, check_number, compiled, is_concrete
 from jaxreplay.transforms.moments import Sum
 from jaxreplay.transforms.tables import Cells, Index, as_shape
 from jaxreplay.validation import Shape, as_array, validate_array
@@ -52,7 +45,7 @@ class TableParameter(Settings, abc.ABC):
 
     @compiled
     def _read(self, state: Any, cells: Cells | None) -> jax.Array:
-        cast = in_dtype(self, state.visits.high.dtype)
+        cast = self._in_dtype(state.visits.high.dtype)
         if cells is None:
             return cast._value_of(state)
         return jnp.where(cells.inside, cast._value_of(cells.get(state)), 0)
@@ -94,7 +87,7 @@ class CountedParameter(TableParameter):
 
     @compiled
     def _schedule(self, k: jax.Array) -> jax.Array:
-        return in_dtype(self, k.dtype)._after(k + 1)
+        return self._in_dtype(k.dtype)._after(k + 1)
 
     def _value_of(self, state: ParameterState) -> jax.Array:
         return self._after(state.visits.value)
@@ -165,7 +158,7 @@ class LinearParameter(CountedParameter, leaves=("value", "threshold_value", "n")
         check_number("value", self.value, ends="()")
         check_number("threshold_value", self.threshold_value, ends="()")
         check_number("n", self.n, 1, ends="[)")
-        allow_large_count(self, "n")
+        self._allow_large_count("n")
 
     def _after(self, visits: jax.Array) -> jax.Array:
         moving = self.value + (self.threshold_value - self.value) * (visits / self.n)

@@ -5,15 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxreplay.node import Node
-from jaxreplay.settings import Scalar, Settings, check_number, check_size
-from jaxreplay.transforms.common import allow_large_count, check_made_with, check_state, compiled
-from jaxreplay.transforms.moments import Moments, Sum, select
+from jaxreplay.node import Node, check_made_with, check_state
+from jaxreplay.numerics import saturating_add, select
+from jaxreplay.settings import Scalar, Settings, check_number, compiled, env_shape
+from jaxreplay.transforms.moments import Moments, Sum
 from jaxreplay.transforms.normalizers import scale_down, standard_scaling
-from jaxreplay.transforms.statistics import float_spec
-from jaxreplay.validation import Shape, as_array, leading_shape, validate, validate_array, validate_flags
+from jaxreplay.validation import Shape, as_array, float_spec, leading_shape, validate, validate_array, validate_flags
 
 
 class RewardNormalizerState(Node):
@@ -51,12 +49,11 @@ class RewardStream(Settings):
     num_envs: int | None
 
     def __post_init__(self) -> None:
-        if self.num_envs is not None:
-            check_size("num_envs", self.num_envs)
+        env_shape(self.num_envs)
 
     @property
-    def _envs(self) -> Shape:
-        return () if self.num_envs is None else (int(self.num_envs),)
+    def _env_shape(self) -> Shape:
+        return env_shape(self.num_envs)
 
     def _reward_spec(self, example: Any) -> Any:
         abstract = isinstance(example, jax.ShapeDtypeStruct)
@@ -106,12 +103,12 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
         check_number("gamma", self.gamma, 0, 1)
         check_number("clip", self.clip, 0, ends="(]")
         check_number("prior_count", self.prior_count, 0, ends="[)")
-        allow_large_count(self, "prior_count")
+        self._allow_large_count("prior_count")
 
     def init(self, example_reward: Any) -> RewardNormalizerState:
         """A state that has seen nothing. `example_reward` `[*R]` is that of ONE environment."""
         like = self._reward_spec(example_reward)
-        returns = jnp.zeros((*self._envs, *like.shape), like.dtype)
+        returns = jnp.zeros((*self._env_shape, *like.shape), like.dtype)
         return RewardNormalizerState(returns, Moments.prior(like, self.prior_count))
 
     def update(
@@ -140,7 +137,7 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
         self, state: RewardNormalizerState, rewards: jax.Array, done: jax.Array, mask: Any
     ) -> RewardNormalizerState:
         returns = jnp.asarray(self.gamma, rewards.dtype) * state.returns + rewards
-        moments = state.moments.merge(Moments.of(returns, self._envs, mask))
+        moments = state.moments.merge(Moments.of(returns, self._env_shape, mask))
         returns = _restart(done, returns)
         return RewardNormalizerState(returns if mask is None else select(mask, returns, state.returns), moments)
 
@@ -173,8 +170,8 @@ class EpisodeTracker(RewardStream):
     def init(self, example_reward: Any) -> EpisodeTrackerState:
         """A state before any step. `example_reward` `[*R]` is that of ONE environment."""
         like = self._reward_spec(example_reward)
-        open_total, total = (jnp.zeros((*self._envs, *like.shape), like.dtype) for _ in range(2))
-        open_length, length, count = (jnp.zeros(self._envs, int) for _ in range(3))
+        open_total, total = (jnp.zeros((*self._env_shape, *like.shape), like.dtype) for _ in range(2))
+        open_length, length, count = (jnp.zeros(self._env_shape, int) for _ in range(3))
         return EpisodeTrackerState(Sum.of(open_total), open_length, EpisodeStats(total, length, count))
 
     def update(self, state: EpisodeTrackerState, rewards: Any, *, done: Any, mask: Any = None) -> EpisodeTrackerState:
@@ -192,15 +189,11 @@ class EpisodeTracker(RewardStream):
 
 @compiled
 def _track(state: EpisodeTrackerState, rewards: jax.Array, done: jax.Array, mask: Any) -> EpisodeTrackerState:
-    total, length = state.total.add(rewards), _increment(state.length)
-    finished = select(done, EpisodeStats(total.value, length, _increment(state.finished.count)), state.finished)
+    total, length = state.total.add(rewards), saturating_add(state.length, 1)
+    finished = select(done, EpisodeStats(total.value, length, saturating_add(state.finished.count, 1)), state.finished)
     stepped = EpisodeTrackerState(_restart(done, total), _restart(done, length), finished)
     return stepped if mask is None else select(mask, stepped, state)
 
 
 def _restart(done: jax.Array, running: Any) -> Any:
     return select(done, jax.tree.map(jnp.zeros_like, running), running)
-
-
-def _increment(count: jax.Array) -> jax.Array:
-    return jnp.minimum(count, np.iinfo(count.dtype).max - 1) + 1

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.settings import Settings, check_size, is_concrete
-from jaxreplay.transforms.common import compiled, float_dtype
+from jaxreplay.numerics import float_dtype
+from jaxreplay.settings import Settings, check_size, compiled, is_concrete
 from jaxreplay.transforms.tables import as_shape
 from jaxreplay.validation import Shape, as_array, validate_array
 

@@ -6,8 +6,9 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.settings import Scalar, Settings, check_choice, check_number
-from jaxreplay.transforms.common import check_made_with, compiled, default_float
+from jaxreplay.node import check_made_with
+from jaxreplay.numerics import default_float
+from jaxreplay.settings import Scalar, Settings, check_choice, check_number, compiled
 from jaxreplay.transforms.tables import Cells, Index, as_shape
 from jaxreplay.validation import Shape, as_array, validate_flags
 

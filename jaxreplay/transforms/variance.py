@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.loops import repeat
-from jaxreplay.node import Node
-from jaxreplay.settings import Scalar, check_choice, check_number, check_size
-from jaxreplay.transforms.common import check_made_with, compiled, default_float, in_dtype
+from jaxreplay.node import Node, check_made_with
+from jaxreplay.numerics import default_float
+from jaxreplay.settings import Scalar, check_choice, check_number, check_size, compiled
 from jaxreplay.transforms.moments import Moments, Sum
 from jaxreplay.transforms.parameters import TableParameter
 from jaxreplay.transforms.tables import Cells, Index
@@ -123,7 +123,7 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
     def _update(
         self, state: VarianceParameterState, cells: Cells, target: jax.Array, factor: jax.Array
     ) -> VarianceParameterState:
-        cast = in_dtype(self, target.dtype)
+        cast = self._in_dtype(target.dtype)
         if not self.shape:
             visited: VarianceParameterState = cast._visit(state, target, factor)
             return visited

@@ -30,7 +30,7 @@ def test_bad_input():
     state = stack.init({"pixels": np.zeros(3, np.uint8)})
     for call, message in [
         (lambda: jxr.FrameStack(0), "length"),
-        (lambda: jxr.FrameStack(3).read(state), "length: expected a state of 3 frames"),
+        (lambda: jxr.FrameStack(3).read(state), "length: the state was made with 2, got 3"),
         (
             lambda: stack.update(state, {"pixels": np.zeros(3)}, reset=False),
             r"obs\['pixels'\]: expected dtype uint8",
