@@ -2,8 +2,6 @@
 
 import dataclasses
 import pickle
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -159,6 +157,22 @@ def test_a_state_prints_its_size_and_leaves_but_no_contents(buffer):
     assert "placeholders" in repr(jax.tree.map(lambda _: 0, state))
 
 
+def test_a_huge_state_prints_from_its_counts_alone(compilations):
+    buffer = jxr.TransitionBuffer(2**24, n_step=3, num_envs=2)
+    state = buffer.init(jxr.Transition(False, False, np.float16(0), False, terminated=False, truncated=None))
+    before = compilations()
+    assert repr(state).startswith("BufferState(TransitionBuffer, size=0, capacity=16777216, bytes=100,663,")
+    assert compilations() - before <= 1
+
+
+def test_batched_and_donated_states_print():
+    buffer = jxr.ItemBuffer(4)
+    states = jax.jit(jax.vmap(lambda mask: buffer.add(buffer.init(0), 7, mask=mask)))(np.arange(1000) > 0)
+    assert "size=[0, 1, 1, ..., 1, 1, 1]," in repr(states)
+    jax.jit(lambda states: states, donate_argnums=0)(states)
+    assert repr(states).startswith("BufferState(ItemBuffer, donated, capacity=4,")
+
+
 def test_vmap_sweeps_the_settings_that_fix_no_shape():
     def run(gamma, alpha):
         buffer = jxr.TransitionBuffer(12, n_step=2, gamma=gamma, num_envs=E, sampler=jxr.Prioritized(alpha, 1.0, 0.0))
@@ -224,19 +238,3 @@ def test_compact_compares_bits():
     batch = buffer.get_all(buffer.extend(buffer.init(jax.tree.map(lambda leaf: leaf[0], data)), data))
     # NaN equals itself and takes one frame; -0.0 is not 0.0 and takes two.
     assert np.asarray(batch[batch.valid].data.obs).tobytes() == obs[1:].tobytes()
-
-
-def test_importing_touches_no_device_and_loads_nothing_optional():
-    program = """
-import sys, jax
-before = dict(jax.config.values)
-import jaxreplay as jxr
-jxr.TransitionBuffer(8, sampler=jxr.Prioritized())
-from jax._src import xla_bridge
-assert not xla_bridge.backends_are_initialized()
-assert all(jax.config.values[name] == value for name, value in before.items())
-assert not {"gymnax", "gymnasium", "matplotlib", "orbax", "tqdm"} & set(sys.modules)
-assert all(hasattr(jxr, name) for name in jxr.__all__)
-"""
-    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr

@@ -3,8 +3,6 @@
 import dataclasses
 import functools
 import pickle
-import subprocess
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -205,21 +203,6 @@ def test_lowers_for_accelerators(case):
 def test_state_and_result_types_are_exported(case):
     nodes = [node for node in (case.init(), case.expected) if dataclasses.is_dataclass(node)]
     assert all(getattr(jxr, type(node).__name__) is type(node) for node in (case.subject, *nodes))
-
-
-def test_construction_touches_no_device():
-    program = """
-import jax._src.xla_bridge, jaxreplay as jxr
-rate = jxr.LinearParameter(1.0, 0.1, 10)
-jxr.DecayParameter(1.0, min_value=0.1, max_value=0.5), jxr.VarianceParameter(1.0, increasing=True, window=2)
-jxr.RunningStandardization(), jxr.RunningExpWeightedAverage(0.1), jxr.RunningAveragedWindow(2)
-hash(jxr.MinMaxNormalizer(jxr.Box(0, [1, 2]))), jxr.Box(0, 255, (2,), "uint8"), jxr.Discrete(2)
-jxr.StandardNormalizer(), jxr.RewardNormalizer(0.9), jxr.EpisodeTracker(), jxr.EligibilityTrace(2)
-jxr.adam_optimizer(rate, maximize=True), jxr.adaptive_optimizer(0.1, maximize=True)
-print(jax._src.xla_bridge.backends_are_initialized())
-"""
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-    assert result.stdout == "False\n", result.stderr
 
 
 @pytest.mark.parametrize(

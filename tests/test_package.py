@@ -1,0 +1,96 @@
+"""The package as a whole: what importing it does, which way its imports point, and what it promises to keep."""
+
+import dataclasses
+import importlib
+import inspect
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import jaxreplay as jxr
+from tests.interop.every_state import OBJECTS
+
+DATA, SOURCE = Path(__file__).parent / "data", Path(jxr.__file__).parent
+PUBLIC = ["jaxreplay", "jaxreplay.plot", "jaxreplay.interop.gymnax", "jaxreplay.interop.gymnasium"]
+BASE = ["loops", "node", "numerics", "settings", "transition", "validation"]
+MAY_IMPORT = dict.fromkeys([*BASE, "returns", "storage", "transforms"], ()) | {
+    "samplers": ["storage"],
+    "buffers": ["returns", "samplers", "storage"],
+    "interop": ["buffers", "samplers", "storage", "transforms"],
+    "plot": ["buffers"],
+}
+# `tests/data/format-1.pkl` is this dict, as `save_object` wrote it.
+SETTINGS = OBJECTS | {
+    "constant": jxr.Parameter(1.0),
+    "decay": jxr.DecayParameter(1.0, min_value=0.1),
+    "normalizer": jxr.StandardNormalizer(),
+    "bounded": jxr.MinMaxNormalizer(jxr.Box(0, [1, 2])),
+    "discrete": jxr.Discrete(2),
+}
+
+
+def signature(function):
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    return str(inspect.Signature(bare))
+
+
+def surface(module):
+    """A line for each thing that a program may write. Users never build states or results, nor read a state."""
+    for name in module.__all__:
+        value, path = getattr(module, name), f"{module.__name__}.{name}"
+        if not inspect.isclass(value):
+            yield path + signature(value)
+            continue
+        is_result = hasattr(value, "replace") and value is not jxr.Transition
+        built = not (is_result or inspect.isabstract(value) or issubclass(value, Exception) or name == "GymnasiumStep")
+        yield path + signature(value) if built else path
+        if issubclass(value, Exception) or (name.endswith("State") and module is jxr):
+            continue
+        members = {member: inspect.getattr_static(value, member) for member in dir(value)}
+        fields = {field.name for field in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else set()
+        for member in sorted(member for member in members.keys() | fields if not member.startswith("_")):
+            is_method = member not in fields and inspect.isfunction(members[member])
+            yield f"{path}.{member}{signature(members[member]) if is_method else ''}"
+
+
+def test_the_public_surface_is_the_promised_one():
+    """A line of the file may gain an optional argument, and is never removed. Add only what is meant to stay."""
+    found = [line for name in PUBLIC for line in surface(importlib.import_module(name))]
+    assert found == (DATA / "public_surface.txt").read_text().splitlines()
+
+
+def test_pickled_settings_still_open():
+    """A pickle names each class's module and fields, so neither may move."""
+    assert pickle.loads((DATA / "format-1.pkl").read_bytes()) == SETTINGS
+
+
+@pytest.mark.parametrize("part", sorted({path.stem for path in SOURCE.glob("[a-z]*")} - {"py"}))
+def test_imports_point_one_way(part):
+    files = [*SOURCE.glob(f"{part}.py"), *SOURCE.glob(f"{part}/*.py")]
+    imported = {name for file in files for name in re.findall(r"^from jaxreplay\.(\w+)", file.read_text(), re.M)}
+    assert imported <= {part, *BASE, *MAY_IMPORT[part]}
+
+
+def test_importing_and_constructing_touch_no_device_and_load_nothing_optional():
+    program = """
+import sys, jax
+from jax._src import xla_bridge
+before = dict(jax.config.values)
+import jaxreplay as jxr
+jxr.TransitionBuffer(8, sampler=jxr.Prioritized())
+rate = jxr.LinearParameter(1.0, 0.1, 10)
+jxr.DecayParameter(1.0, min_value=0.1, max_value=0.5), jxr.VarianceParameter(1.0, increasing=True, window=2)
+jxr.RunningStandardization(), jxr.RunningExpWeightedAverage(0.1), jxr.RunningAveragedWindow(2)
+hash(jxr.MinMaxNormalizer(jxr.Box(0, [1, 2]))), jxr.Box(0, 255, (2,), "uint8"), jxr.Discrete(2)
+jxr.StandardNormalizer(), jxr.RewardNormalizer(0.9), jxr.EpisodeTracker(), jxr.EligibilityTrace(2)
+jxr.adam_optimizer(rate, maximize=True), jxr.adaptive_optimizer(0.1, maximize=True)
+assert not xla_bridge.backends_are_initialized()
+assert all(jax.config.values[name] == value for name, value in before.items())
+assert not {"gymnax", "gymnasium", "matplotlib", "orbax", "tqdm"} & set(sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
