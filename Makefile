@@ -10,10 +10,17 @@ PYTEST := -m pytest -q -n auto --dist worksteal
 # Without cached bytecode, each process that a test starts spends seconds on importing JAX.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-examples test-newest test-oldest test-wheel bench bench-newest
+.PHONY: demo notebooks docs test lint test-examples test-notebooks test-newest test-oldest test-wheel bench bench-newest
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/dqn.py $(ARGS)
+
+notebooks: .venv/notebooks.stamp
+	$(UV) pip install -q --python $(BIN)/python jupyterlab
+	$(BIN)/jupyter lab notebooks $(ARGS)
+
+docs: .venv/docs.stamp
+	$(BIN)/mkdocs build --strict
 
 test: lint
 	$(BIN)/python $(PYTEST) --ignore tests/test_examples.py $(ARGS)
@@ -21,6 +28,10 @@ test: lint
 # Compiling the whole agents takes minutes, so their brief trainings stand apart.
 test-examples: .venv/dev.stamp
 	$(BIN)/python $(PYTEST) tests/test_examples.py $(ARGS)
+
+# Without conftest.py, so that they run under JAX's defaults, as they do for users.
+test-notebooks: .venv/notebooks.stamp
+	$(BIN)/python $(PYTEST) --noconftest --nbmake notebooks $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check

@@ -6,7 +6,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import pytest
+
+import jaxreplay as jxr
 
 ROOT = Path(__file__).parent.parent
 PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in page.read_text()]
@@ -23,7 +26,14 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     for block in blocks(page):
         if "import gymnax" not in block or importlib.util.find_spec("gymnax"):
             exec(compile(block, page.name, "exec"), namespace)
+    plt.close("all")
     assert "jxr" in namespace
+
+
+def test_the_reference_lists_every_public_name():
+    listed = [name for page in (ROOT / "docs/api").glob("*.md") for name in re.findall(r"::: (\S+)", page.read_text())]
+    modules = ["plot", "interop.gymnax", "interop.gymnasium"]
+    assert sorted(listed) == sorted(f"jaxreplay.{name}" for name in [*jxr.__all__, *modules])
 
 
 def test_the_readme_example_prints_what_it_says():

@@ -1,0 +1,52 @@
+site_name: jaxreplay
+site_description: Functional replay and returns for reinforcement learning in JAX
+strict: true
+use_directory_urls: false # so that site/index.html works without a server
+
+theme: readthedocs
+extra_css: [tables.css]
+
+nav:
+  - Start: index.md
+  - Guide:
+      - buffers.md
+      - boundaries.md
+      - returns.md
+      - transforms.md
+      - environments.md
+      - checkpoints.md
+      - devices.md
+      - recipes.md
+      - examples.md
+      - coming-from.md
+      - performance.md
+      - architecture.md
+  - API reference:
+      - api/buffers.md
+      - api/returns.md
+      - api/transforms.md
+      - api/interop.md
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - toc: { permalink: true }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_"]
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
