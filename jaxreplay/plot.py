@@ -189,11 +189,6 @@ def _read(reader: Callable[[Any, Any], Any], buffer: Any, state: Any) -> Any:
             f"state: expected the state that init returned, got {type(state).__name__}. For replay = "
             "Stateful(buffer), pass replay.state, which is None until the first add."
         )
-    if state.batch_shape:
-        raise ValueError(
-            f"state: expected one state, got a batch of shape {state.batch_shape}. "
-            "Pick one with jax.tree.map(lambda leaf: leaf[0], state)."
-        )
     if not is_concrete(state) or not is_concrete(result := reader(buffer, state)):
         raise TypeError(
             "state: expected concrete values, got traced or abstract ones. "

@@ -197,7 +197,7 @@ def test_a_wrong_call_says_what_to_pass_and_opens_no_figure(draw):
         draw(state, ITEMS)
     with pytest.raises(TypeError, match=r"got Stateful.*replay\.state"):
         draw(ITEMS, jxr.Stateful(ITEMS))
-    with pytest.raises(ValueError, match="capacity: the state was made with capacity=8"):
+    with pytest.raises(ValueError, match="capacity: the state was made with 8, got 9"):
         draw(jxr.ItemBuffer(9), state)
     with pytest.raises(ValueError, match=r"batch of shape \(2,\). Pick one"):
         draw(ITEMS, jax.tree.map(lambda leaf: np.stack([leaf, leaf]), state))

@@ -69,4 +69,7 @@ def check_buffer_state(state: Any, kind: type, settings: FixedSettings) -> None:
     for (name, ours), (_, theirs) in zip(settings, state.settings, strict=False):
         check_made_with(name, theirs, ours)
     if state._batch_shape:
-        raise ValueError(f"state: expected one state, got a batch of shape {state._batch_shape}. Use jax.vmap.")
+        raise ValueError(
+            f"state: expected one state, got a batch of shape {state._batch_shape}. Use jax.vmap, "
+            "or pick one with jax.tree.map(lambda leaf: leaf[0], state)."
+        )
