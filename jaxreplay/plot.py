@@ -151,7 +151,8 @@ def priorities(buffer: Buffer[Any], state: BufferState, *, ax: Axes | None = Non
     some = items > 0
     ax.bar(edges[:-1][some], items[some] / values.size, np.diff(edges)[some], align="edge", color=_PALE)
     line = ax.stairs(draws, edges, color=_BLUE, linewidth=1.2, label="draws")
-    ax.set_ylim(0, None if values.size else 1)
+    if not draws.any():  # otherwise the axis scales itself, so that several can share it
+        ax.set_ylim(0, 1.05)
     ax.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     ax.set(xlabel="priority", ylabel="share")
     _legend(ax, [Patch(color=_PALE, label=f"{values.size:,} on offer"), line])

@@ -151,6 +151,14 @@ def test_priorities_shows_the_shares_of_items_and_of_draws(priorities, at, items
     assert (0 in ax.get_xticks()) == (0 in priorities)
 
 
+def test_priorities_fit_an_axis_that_two_plots_share():
+    left, right = plt.Figure().subplots(1, 2, sharey=True)
+    plot.priorities(ITEMS, holding([1, 2, 3, 4]), ax=left)
+    plot.priorities(ITEMS, holding([1]), ax=right)
+    assert left.get_ylim()[0] == 0
+    assert left.get_ylim()[1] >= 1
+
+
 def test_priorities_leaves_out_evicted_and_unfinished_items(ax):
     given = np.full((9, 3), 1000.0)
     given[5, 0], given[0, 1] = 4, 9  # at the first steps of the only two episodes that are held whole
@@ -199,7 +207,7 @@ def test_a_wrong_call_says_what_to_pass_and_opens_no_figure(draw):
         draw(ITEMS, jxr.Stateful(ITEMS))
     with pytest.raises(ValueError, match="capacity: the state was made with 8, got 9"):
         draw(jxr.ItemBuffer(9), state)
-    with pytest.raises(ValueError, match=r"batch of shape \(2,\). Pick one"):
+    with pytest.raises(ValueError, match=r"batch of shape \(2,\).*pick one"):
         draw(ITEMS, jax.tree.map(lambda leaf: np.stack([leaf, leaf]), state))
     with pytest.raises(TypeError, match="plot it outside"):
         jax.jit(lambda state: draw(ITEMS, state))(state)
