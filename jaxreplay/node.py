@@ -37,12 +37,21 @@ def describe(node: Node, *facts: str, shown: PyTree) -> str:
 
 
 def check_state(state: Any, expected: type) -> None:
-    """Catches another object's state, and data in the state's place."""
+    """Catches another object's state, data in the state's place, and a state that was donated."""
     if not isinstance(state, expected):
         raise TypeError(
             f"state: expected the {expected.__name__} that init returned, got {type(state).__name__}. "
             "The state is the first argument."
         )
+    if is_donated(state):
+        raise ValueError(
+            "state: it was donated to an earlier call, and is gone. Use the state that that call returned."
+        )
+
+
+def is_donated(state: PyTree) -> bool:
+    arrays = (leaf for leaf in jax.tree.leaves(state) if not isinstance(leaf, jax.core.Tracer))
+    return any(isinstance(array, jax.Array) and array.is_deleted() for array in arrays)
 
 
 def check_made_with(name: str, made: Any, setting: Any) -> None:

@@ -207,7 +207,11 @@ def _axes(ax: Axes | None, height: float) -> Axes:
 
 
 def _legend(ax: Axes, handles: list[Any]) -> None:
-    """Under the axes, where it hides no data and leaves the title to the caller."""
+    """Under the axes, where it hides no data, if the figure has a layout that makes room there."""
+    figure: Any = ax.figure
+    if figure.figure.get_layout_engine() is None:
+        ax.legend(handles=handles, loc="upper right")
+        return
     below = ax.transAxes + ScaledTranslation(0, -0.42, ax.figure.dpi_scale_trans)  # inches, past the label
     ax.legend(
         handles=handles, loc="upper center", bbox_to_anchor=(0.5, 0), bbox_transform=below, ncols=3, frameon=False

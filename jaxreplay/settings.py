@@ -74,6 +74,11 @@ def is_concrete(*values: Any) -> bool:
 
 def check_size(name: str, value: Any, minimum: int = 1) -> None:
     """Requires a Python or NumPy integer of at least `minimum`: a setting that fixes a shape."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(
+            f"{name}: expected an int, got a traced value. It fixes a shape, so close over it, "
+            "or name it in jax.jit's static_argnames."
+        )
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name}: expected an int, got {value!r}. It fixes a shape, so pass a Python int.")
     if int(value) < minimum:

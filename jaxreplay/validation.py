@@ -15,6 +15,8 @@ Shape = tuple[int, ...]
 
 _KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)  # each may be cast to a later one
 _LEAF_TYPES = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
+_RESHAPE = "Reshape it, or use jnp.broadcast_to if one value is meant for all."
+_CHECK_EXAMPLE = "Reshape it, or mend the example given to init: that is ONE item, without batch or environment axes."
 
 
 def spec_of(name: str, example: PyTree) -> PyTree:
@@ -34,7 +36,7 @@ def float_spec(name: str, example: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, float_dtype(leaf.dtype)), spec)
 
 
-def validate(name: str, value: PyTree, like: PyTree, leading: Shape = ()) -> PyTree:
+def validate(name: str, value: PyTree, like: PyTree, leading: Shape = (), remedy: str = _CHECK_EXAMPLE) -> PyTree:
     """Returns `value` in the dtypes of `like`, or raises an error that names the leaf at fault.
 
     Args:
@@ -42,8 +44,10 @@ def validate(name: str, value: PyTree, like: PyTree, leading: Shape = ()) -> PyT
         value: A pytree of arrays or Python scalars. NumPy leaves are copied, and stay on the host.
         like: A pytree whose leaves have a `shape` and a `dtype`.
         leading: The axes that each leaf of `value` has in front of those of `like`.
+        remedy: What the error advises for a wrong shape.
     """
-    leaves = [_cast(path, leaf, (*leading, *spec.shape), spec.dtype) for path, leaf, spec in _pair(name, value, like)]
+    pairs = _pair(name, value, like)
+    leaves = [_cast(path, leaf, (*leading, *spec.shape), spec.dtype, remedy) for path, leaf, spec in pairs]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
@@ -62,15 +66,15 @@ def as_array(name: str, value: Any) -> Any:
     return _as_leaf(name, value)
 
 
-def validate_array(name: str, value: Any, shape: Shape, dtype: Any) -> Any:
+def validate_array(name: str, value: Any, shape: Shape, dtype: Any, remedy: str = _RESHAPE) -> Any:
     """`validate` for an argument that is one array, and so may be written as a list."""
-    return _cast(name, as_array(name, value), shape, jnp.dtype(dtype))
+    return _cast(name, as_array(name, value), shape, jnp.dtype(dtype), remedy)
 
 
 def validate_flags(name: str, value: Any, shape: Shape) -> Any:
     """Returns a flag or mask as bool. It may come as int or float, but only 0 or 1."""
     value = as_array(name, value)
-    _check_shape(name, value, shape)
+    _check_shape(name, value, shape, _RESHAPE)
     if value.dtype == bool:
         return _owned(value)
     if _kind(value.dtype) not in (1, 2):
@@ -91,6 +95,15 @@ def validate_batch(x: PyTree, mask: Any, like: PyTree) -> tuple[PyTree, Any]:
     """Checks items with any batch axes, and their mask."""
     leading = leading_shape("x", x, like)
     return validate("x", x, like, leading), None if mask is None else validate_flags("mask", mask, leading)
+
+
+def check_key(key: Any) -> None:
+    """Requires one PRNG key, of either kind."""
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", ())
+    is_typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
+    if not (shape == () if is_typed else dtype == np.uint32 and len(shape) == 1):
+        got = type(key).__name__ if dtype is None else f"{dtype}{list(shape)}"
+        raise TypeError(f"key: expected one PRNG key, got {got}. Make one with jax.random.key(seed).")
 
 
 def _pair(name: str, value: PyTree, like: PyTree) -> list[tuple[str, Any, Any]]:
@@ -127,17 +140,14 @@ def _kind(dtype: Any) -> int | None:
     return next((rank for rank, kind in enumerate(_KINDS) if jnp.issubdtype(dtype, kind)), None)
 
 
-def _check_shape(path: str, leaf: Any, shape: Shape) -> None:
+def _check_shape(path: str, leaf: Any, shape: Shape, remedy: str) -> None:
     if leaf.shape != shape:
-        raise ValueError(
-            f"{path}: expected shape {shape}, got shape {leaf.shape}. Nothing is broadcast: reshape it, "
-            "or use jnp.broadcast_to if one value is meant for all."
-        )
+        raise ValueError(f"{path}: expected shape {shape}, got shape {leaf.shape}. Nothing is broadcast. {remedy}")
 
 
-def _cast(path: str, value: Any, shape: Shape, dtype: Any) -> Any:
+def _cast(path: str, value: Any, shape: Shape, dtype: Any, remedy: str) -> Any:
     leaf = _as_leaf(path, value)
-    _check_shape(path, leaf, shape)
+    _check_shape(path, leaf, shape, remedy)
     weak = getattr(leaf, "weak_type", type(value) is int)
     if leaf.dtype == dtype:
         return leaf.astype(dtype) if weak else _owned(leaf)

@@ -229,3 +229,11 @@ def test_a_missing_matplotlib_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ImportError, match=r"needs matplotlib.*\[plot\]"):
         runpy.run_path(plot.__file__)
+
+
+@pytest.mark.parametrize("layout", [None, "constrained"])
+def test_the_legend_stays_on_a_figure_of_the_callers(layout):
+    figure, ax = plt.subplots(layout=layout)
+    plot.fill(ITEMS, holding([1.0]), ax=ax)
+    figure.draw_without_rendering()
+    assert all(figure.bbox.contains(*corner) for corner in ax.get_legend().get_window_extent().corners())

@@ -20,7 +20,7 @@ from jaxreplay.settings import Scalar, check_count, check_number, compiled, is_c
 from jaxreplay.storage.items import Rule
 from jaxreplay.storage.ring import Place, Ring
 from jaxreplay.transition import Transition
-from jaxreplay.validation import PyTree, Shape
+from jaxreplay.validation import PyTree, Shape, check_key
 
 
 class EpisodeBatch(SequenceBatch):
@@ -64,7 +64,7 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
         frame_stack: Above 1, single frames go in, and `obs` and `next_obs` come out as stacks of so many.
         compact: Store an `obs` only if it is not the previous `next_obs`, which halves their memory.
         sampler: `Uniform()` or `Prioritized(...)`.
-        min_size: How many items `sample` needs.
+        min_size: How many episodes, not steps, `sample` needs.
 
     Examples:
         >>> buffer = EpisodeBuffer(8, 4, gamma=0.5)
@@ -116,6 +116,7 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
         """
         self._check(state)
         shape = batch_shape(batch_size)
+        check_key(key)
         self._require(state, recent, 0)
         return self._sample_steps(state, key, recent, shape=shape)
 

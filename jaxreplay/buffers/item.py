@@ -43,6 +43,7 @@ class ItemBuffer(Buffer[Batch]):
     def __post_init__(self) -> None:
         self._drop_numpy_scalars()
         self._check_settings()
+        self._check_min_size()
 
     @property
     def _rule(self) -> Rule:

@@ -3,7 +3,7 @@
 import jax
 
 from jaxreplay.settings import check_choice, check_size, compiled
-from jaxreplay.validation import PyTree, spec_of
+from jaxreplay.validation import PyTree, check_key, spec_of
 
 
 def minibatches(key: jax.Array, data: PyTree, num_minibatches: int, *, keep_time: bool = False) -> PyTree:
@@ -22,6 +22,7 @@ def minibatches(key: jax.Array, data: PyTree, num_minibatches: int, *, keep_time
         >>> jax.tree.map(jnp.shape, minibatches(jax.random.key(0), rollout, 2, keep_time=True))
         {'h0': (2, 1, 2, 8), 'obs': (2, 5, 2, 3)}
     """
+    check_key(key)
     check_size("num_minibatches", num_minibatches)
     check_choice("keep_time", keep_time, (True, False))
     num_minibatches, keep_time = int(num_minibatches), bool(keep_time)

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.buffers.batch import NotEnoughData
+from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.buffers.core import BatchT, Core
 from jaxreplay.buffers.state import BufferState, check_buffer_state
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.settings import Scalar, check_choice, check_count, check_number, check_size, is_concrete
 from jaxreplay.storage.ring import check_slots
-from jaxreplay.validation import PyTree, Shape, as_array, spec_of, validate_array, validate_mask
+from jaxreplay.validation import PyTree, Shape, as_array, check_key, spec_of, validate_array, validate_mask
 
 
 class Buffer(Core[BatchT]):
@@ -75,6 +75,7 @@ class Buffer(Core[BatchT]):
         """
         self._check(state)
         shape = batch_shape(batch_size)
+        check_key(key)
         check_choice("replace", replace, (True, False))
         self.sampler._check_options(replace, recent)
         if beta is not None:
@@ -172,9 +173,13 @@ class Buffer(Core[BatchT]):
         if not isinstance(self.sampler, Sampler):
             raise TypeError(f"sampler: expected Uniform() or Prioritized(...), got {self.sampler!r}.")
         check_slots("capacity", (self._rows + int(spare_rows)) * self._envs)
-        if is_concrete(self.min_size) and int(self.min_size) > self._rows * self._envs:
+
+    def _check_min_size(self) -> None:
+        """Comes last, as it needs every setting of the rule to be sound."""
+        most = self._rule.most_offered(self._rows) * self._envs
+        if is_concrete(self.min_size) and int(self.min_size) > most:
             raise ValueError(
-                f"min_size: expected at most the capacity, {self._rows * self._envs}, got {self.min_size}. "
+                f"min_size: expected at most {most}, the items that this capacity can hold, got {self.min_size}. "
                 "The buffer could never be sampled."
             )
 
@@ -190,9 +195,11 @@ class Buffer(Core[BatchT]):
             return
         size, drawable = map(int, supply)
         if size < int(self.min_size):
+            remedy = "Add more steps, or ask can_sample first."
+            if state.store.is_full():
+                remedy = "It is full: capacity counts steps, and min_size items. Raise the one or lower the other."
             raise NotEnoughData(
-                f"The buffer offers {size} items and sampling needs {self.min_size} (min_size). "
-                "Add more steps, or ask can_sample first."
+                f"The buffer offers {size} items and sampling needs {self.min_size} (min_size). {remedy}"
             )
         if needed and not drawable:
             raise NotEnoughData(
@@ -214,6 +221,8 @@ def batch_shape(batch_size: Any) -> Shape:
 
 
 def _accept_ids(ids: Any) -> Any:
+    if isinstance(ids, Batch):
+        raise TypeError(f"ids: expected a batch's ids, got the whole {type(ids).__name__}. Pass batch.ids.")
     ids = as_array("ids", ids)
     if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"ids: expected the integer ids of a batch, got dtype {ids.dtype}. They precede priorities.")

@@ -43,7 +43,7 @@ class SequenceBuffer(StreamBuffer[SequenceBatch]):
         frame_stack: Above 1, single frames go in, and `obs` and `next_obs` come out as stacks of so many.
         compact: Store an `obs` only if it is not the previous `next_obs`, which halves their memory.
         sampler: `Uniform()` or `Prioritized(...)`.
-        min_size: How many items `sample` needs.
+        min_size: How many sequences, not steps, `sample` needs.
 
     Examples:
         >>> from jaxreplay import Transition
@@ -67,10 +67,10 @@ class SequenceBuffer(StreamBuffer[SequenceBatch]):
     min_size: int | jax.Array = 1
 
     def __post_init__(self) -> None:
-        self._check_stream("length", self.length)
         check_size("stride", self.stride)
         check_number("stride", self.stride, 1, 2**30)
         check_choice("boundary", self.boundary, ("pad", "inside", "cross"))
+        self._check_stream("length", self.length)
 
     @property
     def _rule(self) -> Rule:

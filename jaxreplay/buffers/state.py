@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.node import Node, check_made_with, check_state, describe, static
+from jaxreplay.node import Node, check_made_with, check_state, describe, is_donated, static
 from jaxreplay.settings import compiled, is_concrete
 from jaxreplay.storage.items import Items
 from jaxreplay.storage.ring import Ring
@@ -53,13 +53,12 @@ def describe_state(state: Any) -> str:
     if not all(hasattr(leaf, "dtype") for leaf in leaves):
         return f"{type(state).__name__}({name}, placeholders)"
     size = "size=?"
-    if is_concrete(state):
-        arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-        if any(array.is_deleted() for array in arrays):
-            size = "donated"
-        # A process cannot read the counts on another's devices.
-        elif all(array.is_fully_addressable for array in arrays) and is_concrete(sizes := state._size()):
-            size = "size=" + np.array2string(np.asarray(sizes), separator=", ", threshold=8).replace("\n", "")
+    # A process cannot read the counts on another's devices.
+    readable = is_concrete(state) and all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves)
+    if is_donated(state):
+        size = "donated"
+    elif readable and is_concrete(sizes := state._size()):
+        size = "size=" + np.array2string(np.asarray(sizes), separator=", ", threshold=8).replace("\n", "")
     return describe(state, name, size, f"{setting}={room}", shown=state._spec())
 
 

@@ -20,7 +20,6 @@ from jaxreplay.validation import (
     as_array,
     spec_of,
     validate,
-    validate_array,
     validate_flags,
     validate_mask,
 )
@@ -105,6 +104,7 @@ class StreamBuffer(Buffer[BatchT]):
                 f"{length_name}={length} needs {needed}{' with compact=True' * self.compact}. "
                 f"Raise capacity to {needed * self._envs} or more."
             )
+        self._check_min_size()
 
     def _empty_store(self, spec: Transition) -> Steps:
         return Steps.empty(self._envs, self._rows, self.frame_stack, self.compact, spec)
@@ -140,7 +140,7 @@ class StreamBuffer(Buffer[BatchT]):
             for name in ("obs", "action", "next_obs", "extras")
         }
         return Transition(
-            reward=validate_array("data.reward", data.reward, (*leading, *spec.reward.shape), spec.reward.dtype),
+            reward=validate("data.reward", as_array("data.reward", data.reward), spec.reward, leading),
             terminated=validate_flags("data.terminated", data.terminated, leading),
             truncated=validate_flags("data.truncated", never if data.truncated is None else data.truncated, leading),
             **fields,

@@ -43,7 +43,7 @@ class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma",)):
         frame_stack: Above 1, single frames go in, and `obs` and `next_obs` come out as stacks of so many.
         compact: Store an `obs` only if it is not the previous `next_obs`, which halves their memory.
         sampler: `Uniform()` or `Prioritized(...)`.
-        min_size: How many items `sample` needs.
+        min_size: How many transitions `sample` needs.
 
     Examples:
         >>> from jaxreplay import Transition

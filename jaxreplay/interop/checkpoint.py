@@ -1,6 +1,7 @@
 """Saving and loading any pytree that holds our states, and checking that it is what the caller expects."""
 
 import functools
+import re
 from typing import Any
 
 import jax
@@ -137,7 +138,9 @@ def _check_names(saved: dict[str, Any], wanted: dict[str, Any]) -> None:
     faults = [f"like{path} is not in the checkpoint" for path in wanted if path not in saved]
     faults += [f"the saved {path or 'leaf'} is not in like" for path in saved if path not in wanted]
     if faults:
-        raise ValueError(f"like: {'; '.join(faults[:6])}. Pass a pytree with the structure that was saved.")
+        tops = dict.fromkeys(re.findall(r"^\[[^]]*\]", "\n".join(saved), re.MULTILINE))
+        holding = f", which holds {', '.join(list(tops)[:12])}" if tops else ""
+        raise ValueError(f"like: {'; '.join(faults[:6])}. Pass a pytree with the structure that was saved{holding}.")
 
 
 def _check_leaf(name: str, entry: dict[str, Any], target: Any) -> None:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxreplay.node import Node
 from jaxreplay.settings import Settings, env_shape
 from jaxreplay.transition import Transition
-from jaxreplay.validation import PyTree, spec_of
+from jaxreplay.validation import PyTree, check_key, spec_of
 
 __all__ = ["GymnaxEnv", "GymnaxState", "to_transition"]
 
@@ -59,6 +59,11 @@ class GymnaxEnv(Settings, leaves=("params",)):
     num_envs: int | None = None
 
     def __post_init__(self) -> None:
+        if not all(hasattr(self.env, method) for method in ("reset", "step")):
+            raise TypeError(
+                f"env: expected a gymnax environment, got {type(self.env).__name__}. "
+                "Write GymnaxEnv(*gymnax.make(name)), with the star."
+            )
         env_shape(self.num_envs)
 
     def example(self) -> Transition:
@@ -73,11 +78,33 @@ class GymnaxEnv(Settings, leaves=("params",)):
         return example
 
     def reset(self, key: jax.Array) -> GymnaxState:
-        """Starts an episode in every environment."""
+        """Starts an episode in every environment. Returns one state, whose `obs` is what to act on."""
+        check_key(key)
         return _strongly_typed(GymnaxState(*self._for_each(self.env.reset, key)))
 
     def step(self, state: GymnaxState, key: jax.Array, action: PyTree) -> tuple[GymnaxState, Transition]:
-        """Steps every environment, and starts a new episode where one ends."""
+        """Steps every environment, and starts a new episode where one ends.
+
+        Args:
+            state: What `reset` or the previous step returned. It comes first, unlike in gymnax.
+            key: One PRNG key for all environments.
+            action: With a leading axis `[num_envs]`, if there is one.
+
+        Returns:
+            The new state, and the step for a buffer's `add`.
+        """
+        if not isinstance(state, GymnaxState):
+            raise TypeError(
+                f"state: expected a GymnaxState, got {type(state).__name__}. Call step(state, key, action)."
+            )
+        check_key(key)
+        leading = env_shape(self.num_envs)
+        for path, leaf in jax.tree_util.tree_leaves_with_path(spec_of("action", action)):
+            if leaf.shape[: len(leading)] != leading:
+                raise ValueError(
+                    f"action{jax.tree_util.keystr(path)}: expected a leading axis of num_envs={self.num_envs}, "
+                    f"got shape {leaf.shape}. Pass one action for each environment."
+                )
         result = self._for_each(self.env.step, key, state.env_state, action)
         return _strongly_typed(GymnaxState(*result[:2])), to_transition(state.obs, action, result)
 

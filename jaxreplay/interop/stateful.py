@@ -11,7 +11,7 @@ from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.rollout import RolloutBuffer
 from jaxreplay.interop import checkpoint, directory, file_format
 from jaxreplay.interop.files import PathLike
-from jaxreplay.settings import Scalar, check_size, compiled
+from jaxreplay.settings import Scalar, check_size, compiled, is_concrete
 from jaxreplay.validation import PyTree, as_array, spec_of
 
 
@@ -20,7 +20,7 @@ class Stateful:
 
     The first `add` or `extend` allocates the store for data like its own. For an `ItemBuffer`, that
     `add` is taken as one item and that `extend` as many along one axis. A call raises whatever the
-    buffer's would on a concrete state, and then has changed nothing.
+    buffer's would on a concrete state, and then has changed nothing. So does a call under `jit`.
 
     Args:
         buffer: Any buffer.
@@ -124,19 +124,19 @@ class Stateful:
 
     def get(self, ids: Any) -> Any:
         """The buffer's `get`."""
-        return self._method("get")(self._allocated(), self._placed(ids))
+        return self._read("get", self._placed(ids))
 
     def newest(self, n: int) -> Any:
         """The buffer's `newest`."""
-        return self._method("newest")(self._allocated(), n)
+        return self._read("newest", n)
 
     def get_all(self) -> Any:
         """The buffer's `get_all`."""
-        return self._method("get_all")(self._allocated())
+        return self._read("get_all")
 
     def history(self) -> Any:
         """The buffer's `history`."""
-        return self._method("history")(self._allocated())
+        return self._read("history")
 
     def summary(self) -> Any:
         """`EpisodeBuffer.summary`."""
@@ -195,7 +195,7 @@ class Stateful:
 
     def _allocate(self, example: PyTree) -> Any:
         with jax.default_device(self._device):
-            return self._placed(self._buffer.init(example))
+            return _untraced(self._placed(self._buffer.init(example)))
 
     def _allocated(self) -> Any:
         if self._state is None:
@@ -221,17 +221,31 @@ class Stateful:
         return self._allocate(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[leading_axes:], x.dtype), spec))
 
     def _write(self, name: str, state: Any, arguments: tuple[Any, ...]) -> None:
-        self._state = _donating(self._buffer, name, state, *self._placed(arguments))
+        arguments = self._placed(_untraced(arguments))  # under vmap, the call would donate before it is refused
+        self._state = _untraced(_donating(self._buffer, name, state, *arguments))
+
+    def _read(self, name: str, *arguments: Any, **options: Any) -> Any:
+        return _untraced(self._method(name)(self._allocated(), *arguments, **options))
 
     def _draw(self, name: str, batch_size: Any, **options: Any) -> Any:
         following, key = _split(self._key)
-        batch = self._method(name)(self._allocated(), key, batch_size, **options)
+        batch = self._read(name, key, batch_size, **options)
         self._key = following
         return batch
 
     def _ask(self, name: str, unallocated: Any) -> Any:
-        method = self._method(name)
-        return jax.tree.map(jnp.asarray, unallocated) if self._state is None else method(self._state)
+        self._method(name)
+        return _untraced(jax.tree.map(jnp.asarray, unallocated)) if self._state is None else self._read(name)
+
+
+def _untraced(result: PyTree) -> PyTree:
+    """A trace would keep today's state and key for good, and so return the same batch at every call."""
+    if not is_concrete(result):
+        raise TypeError(
+            "Stateful is for Python loops, and was called under jit or another trace. Call it outside and "
+            "pass the batch in, or use the buffer's own methods with a state."
+        )
+    return result
 
 
 @functools.partial(jax.jit, static_argnums=1, donate_argnums=2)

@@ -18,6 +18,10 @@ ArrayLike = jax.typing.ArrayLike | Sequence[Any]
 Result = TypeVar("Result")
 
 _DATA = ("rewards", "values", "next_values", "next_q", "ratios", "next_ratios")
+_ONE_A_STEP = (
+    "Each reward needs its own entry: values are those of each step's obs, and next_values those of its true "
+    "next_obs. Shifting one array by a row gives the wrong one after an auto-reset."
+)
 
 
 class Steps(Node):
@@ -155,7 +159,7 @@ def _check_arguments(arguments: dict[str, Any], axis: int | None) -> dict[str, A
             case "ratios" | "next_ratios":
                 fields["ratios"] = validate_array(name, value, flags if value.ndim == len(flags) else shape, dtype)
             case _:
-                fields[name] = validate_array(name, value, shape, dtype)
+                fields[name] = validate_array(name, value, shape, dtype, _ONE_A_STEP)
     return fields
 
 

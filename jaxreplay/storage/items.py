@@ -35,6 +35,13 @@ class Rule(NamedTuple):
         """How many items of an environment can have started and not be complete."""
         return -(-(self.length - 1) // self.stride)
 
+    def most_offered(self, steps: int) -> int:
+        """How many items so many consecutive steps can make, with the episodes that suit the rule best."""
+        if self.boundary == "pad":
+            return steps
+        gap = self.stride if self.boundary == "cross" else min(self.stride, self.length)
+        return (steps - self.length) // gap + 1
+
     @property
     def one_per_step(self) -> bool:
         """Whether every step starts an item, so that the ring of steps serves as the ring of items."""

@@ -15,6 +15,7 @@ from jaxreplay.transforms.parameters import CountedParameter, TableParameter
 from jaxreplay.validation import PyTree, spec_of, validate
 
 LearningRate = Scalar | Callable[[Any], Any] | CountedParameter
+_LIKE = "Give it the shapes of grads."
 
 
 class ClippedGrads(Node):
@@ -103,7 +104,7 @@ def adaptive_optimizer(eps: Scalar, *, maximize: bool) -> optax.GradientTransfor
 
     def update(updates: PyTree, state: Any, params: Any = None, natural_grads: PyTree = None, **_: Any) -> Any:
         grads = _as_floats("grads", updates)
-        direction = grads if natural_grads is None else validate("natural_grads", natural_grads, grads)
+        direction = grads if natural_grads is None else validate("natural_grads", natural_grads, grads, (), _LIKE)
         step, product = _adaptive_step(grads, direction, eps)
         if natural_grads is not None and is_concrete(product) and product < 0:
             raise ValueError(

@@ -62,7 +62,8 @@ class RewardStream(Settings):
     def _validate_step(self, like: jax.Array, envs: Shape, rewards: Any, done: Any, mask: Any) -> tuple[Any, ...]:
         """Checks a step for a state whose rewards are `like`, of environments `envs`."""
         check_made_with("num_envs", envs[0] if len(envs) == 1 else envs or None, self.num_envs)
-        rewards = validate_array("rewards", rewards, like.shape, like.dtype)
+        remedy = f"It has one reward like init's example for each environment, and num_envs is {self.num_envs}."
+        rewards = validate_array("rewards", rewards, like.shape, like.dtype, remedy)
         return (
             rewards,
             validate_flags("done", done, envs),

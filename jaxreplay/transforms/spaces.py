@@ -10,7 +10,7 @@ import numpy as np
 from jaxreplay.numerics import float_dtype
 from jaxreplay.settings import Settings, check_size, compiled, is_concrete
 from jaxreplay.transforms.tables import as_shape
-from jaxreplay.validation import Shape, as_array, validate_array
+from jaxreplay.validation import Shape, as_array, check_key, validate_array
 
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
@@ -64,6 +64,7 @@ class Box(Settings, leaves=("low", "high")):
         An element is uniform between two bounds, a unit exponential away from a single one, and
         standard normal with none.
         """
+        check_key(key)
         return self._sample_floats(key) if jnp.issubdtype(self.dtype, jnp.floating) else self._sample_ints(key)
 
     def contains(self, x: Any) -> jax.Array:
@@ -141,6 +142,7 @@ class Discrete(Settings):
 
     def sample(self, key: jax.Array) -> jax.Array:
         """A uniformly random item."""
+        check_key(key)
         return jax.random.randint(key, (), 0, self.n, self.dtype)
 
     def contains(self, x: Any) -> jax.Array:

@@ -17,7 +17,9 @@ from tests.buffers.support import EXAMPLE, KEY, filled, held, steps, with_priori
         (lambda: jxr.ItemBuffer(0), "capacity: expected at least 1, got 0"),
         (lambda: jxr.ItemBuffer(1e6), "capacity: expected an int"),
         (lambda: jxr.ItemBuffer(2**30 + 1), r"at most 2\*\*30 slots"),
-        (lambda: jxr.ItemBuffer(4, min_size=5), "min_size: expected at most the capacity, 4"),
+        (lambda: jxr.ItemBuffer(4, min_size=5), "min_size: expected at most 4,"),
+        (lambda: jxr.SequenceBuffer(1000, 20, stride=10, boundary="cross", min_size=100), "at most 99,"),
+        (lambda: jxr.SequenceBuffer(20, 3, stride=5, boundary="inside", num_envs=2, min_size=7), "at most 6,"),
         (lambda: jxr.ItemBuffer(4, sampler=jxr.Uniform), "sampler: expected Uniform"),
         (lambda: jxr.TransitionBuffer(8, gamma=1.5), r"gamma: expected a number in \[0, 1\]"),
         (lambda: jxr.TransitionBuffer(8, gamma=np.ones(2)), "gamma: expected a scalar"),
@@ -142,6 +144,10 @@ def test_bad_calls():
     for call, message in [
         (lambda: buffer.sample(KEY, state, 2), "state: expected the BufferState"),
         (lambda: buffer.sample(state, KEY, 0), "batch_size"),
+        (lambda: jax.jit(buffer.sample)(state, KEY, 2), "batch_size: .* traced .* static_argnames"),
+        (lambda: buffer.sample(state, 0, 2), "key: expected one PRNG key, got int"),
+        (lambda: buffer.sample(state, np.stack([KEY, KEY]), 2), r"key: .* got uint32\[2, 2\]"),
+        (lambda: buffer.update_priorities(state, buffer.get_all(state), np.ones(2)), r"Pass batch\.ids"),
         (lambda: buffer.sample(state, KEY, (1, 2, 3)), "batch_size"),
         (lambda: buffer.sample(state, KEY, 2, beta=-1), "beta"),
         (lambda: buffer.sample(state, KEY, 2, replace=False), r"replace=False needs sampler=Uniform\(\)"),
@@ -152,6 +158,26 @@ def test_bad_calls():
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             call()
+
+
+def test_a_full_buffer_below_min_size_does_not_ask_for_more_steps():
+    buffer = jxr.EpisodeBuffer(8, 2, min_size=5)
+    with pytest.raises(jxr.NotEnoughData, match=r"offers 4 items .* It is full: capacity counts steps"):
+        buffer.sample(filled(buffer, steps(range(8), terminated=[0, 1] * 4)), KEY, 2)
+
+
+def test_a_donated_state_is_refused():
+    buffer, state = with_priorities([1.0, 2.0])
+    jax.jit(buffer.clear, donate_argnums=0)(state)
+    with pytest.raises(ValueError, match="state: it was donated"):
+        buffer.size(state)
+
+
+def test_an_example_with_a_batch_axis_is_blamed():
+    buffer = jxr.TransitionBuffer(8, num_envs=2)
+    state = jax.eval_shape(buffer.init, EXAMPLE.replace(reward=np.zeros(2)))
+    with pytest.raises(ValueError, match=r"data\.reward: expected shape \(2, 2\).* example given to init"):
+        buffer.add(state, PAIR)
 
 
 def test_an_overlong_episode_raises_when_concrete():

@@ -246,6 +246,12 @@ def test_another_setting_structure_shape_or_dtype_is_refused(state, saved):
             jxr.load(saved, other)
 
 
+def test_another_structure_is_told_what_the_checkpoint_holds(state, tmp_path):
+    jxr.save(tmp_path, {"seed": 1, "step": 2})
+    with pytest.raises(ValueError, match=r"which holds \['seed'\], \['step'\]"):
+        jxr.load(tmp_path, state)
+
+
 @pytest.mark.parametrize("like", [np.zeros(3), np.zeros(2, np.int32), jax.ShapeDtypeStruct((2,), np.float64), 0.0])
 def test_plain_arrays_are_neither_cast_nor_padded(like, tmp_path):
     jxr.save(tmp_path, np.ones(2))

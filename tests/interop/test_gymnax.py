@@ -33,3 +33,15 @@ def test_an_episode_ends_on_its_true_final_observation(num_envs, limit, flag):
 def test_the_five_values_of_an_old_gymnax_are_refused():
     with pytest.raises(ValueError, match=r"install gymnax>=1\.1"):
         to_transition(0.0, 0, (0.0, None, 1.0, False, {}))
+
+
+def test_gymnax_habits_get_errors_that_say_what_to_write():
+    pair, key = pytest.importorskip("gymnax").make("CartPole-v1"), jax.random.key(0)
+    with pytest.raises(TypeError, match="with the star"):
+        GymnaxEnv(pair)
+    envs = GymnaxEnv(*pair, num_envs=2)
+    state = jax.eval_shape(envs.reset, key)
+    with pytest.raises(TypeError, match=r"Call step\(state, key, action\)"):
+        envs.step(key, state, np.ones(2, int))
+    with pytest.raises(ValueError, match="action: expected a leading axis of num_envs=2"):
+        envs.step(state, key, 1)

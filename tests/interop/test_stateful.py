@@ -125,3 +125,17 @@ def test_other_containers_need_init_before_load(tmp_path):
     fresh.init(item)
     fresh.load(tmp_path)
     assert fresh.newest(1)[0].data == item
+
+
+def test_a_call_under_jit_is_refused_rather_than_frozen():
+    replay, twin, fresh = (jxr.Stateful(jxr.ItemBuffer(4)) for _ in range(3))
+    for each in (replay, twin):
+        each.extend(np.arange(3))
+    calls = [lambda: replay.sample(8), lambda: replay.add(3), replay.size, replay.get_all, replay.clear]
+    for call in [*calls, lambda: fresh.add(3), lambda: fresh.init(3)]:
+        with pytest.raises(TypeError, match="Stateful is for Python loops"):
+            jax.jit(call)()
+    with pytest.raises(TypeError, match="Stateful is for Python loops"):
+        jax.vmap(replay.add)(np.arange(2))
+    assert_same(replay.sample(8), twin.sample(8))
+    assert fresh.state is None

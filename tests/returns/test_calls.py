@@ -136,7 +136,7 @@ def test_the_program_does_not_grow_with_the_length_or_n(name):
 
 
 def test_a_target_is_never_broadcast():
-    with pytest.raises(ValueError, match=r"next_values: expected shape \(2,\), got shape \(2, 1\)"):
+    with pytest.raises(ValueError, match=r"next_values: expected shape \(2,\), got shape \(2, 1\).*true next_obs"):
         jxr.td_advantage(np.ones(2), np.ones(2), np.ones((2, 1)), terminated=[0, 0], gamma=0.5)
 
 
