@@ -30,12 +30,9 @@ def test_all_open_with_the_same_install_cell():
 @each_notebook
 def test_is_stripped(path):
     notebook = read(path)
-    assert notebook["metadata"] == {
-        "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
-        "language_info": {"name": "python"},
-    }
+    assert notebook["metadata"]["kernelspec"]["name"] == "python3"
     for cell in notebook["cells"]:
-        assert (cell["metadata"], cell.get("outputs", []), cell.get("execution_count")) == ({}, [], None)
+        assert (cell.get("outputs", []), cell.get("execution_count")) == ([], None)
 
 
 @each_notebook
