@@ -66,6 +66,14 @@ def test_frame_stacks_invent_no_transition_and_cross_no_episode():
     assert data.obs.tolist() == [[0, 0, 1], [0, 1, 2], [0, 0, 7], [0, 7, 8]]
 
 
+def test_a_step_kept_only_for_its_frame_has_no_mass():
+    buffer = jxr.TransitionBuffer(2, frame_stack=3, sampler=EXACT)
+    state = filled(buffer, steps([1, 2, 3, 4]), priorities=[50, 50, 1, 3])
+    batch = jax.device_get(buffer.sample(state, KEY, 4))
+    assert sorted(batch.data.obs.tolist()) == [[1, 2, 3], [2, 3, 4], [2, 3, 4], [2, 3, 4]]
+    assert sorted(batch.probabilities) == [0.25, 0.75, 0.75, 0.75]
+
+
 def test_one_add_may_exceed_the_capacity():
     buffer = jxr.ItemBuffer(3)
     state = buffer.add(buffer.init(0), np.arange(8))
