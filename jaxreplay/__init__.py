@@ -1,7 +1,8 @@
 """Functional replay and returns for reinforcement learning in JAX.
 
 Public are the names in `__all__`, here and in `jaxreplay.plot`, `jaxreplay.interop.gymnax` and
-`jaxreplay.interop.gymnasium`. Every other module is private, and so are the fields of a state.
+`jaxreplay.interop.gymnasium`. Every other module is private, and so are the fields of a buffer's or
+transform's state.
 """
 
 from jaxreplay.buffers.batch import Batch, NotEnoughData

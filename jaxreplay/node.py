@@ -59,5 +59,5 @@ def check_made_with(name: str, made: Any, setting: Any) -> None:
     if made != setting:
         raise ValueError(
             f"{name}: the state was made with {made!r}, got {setting!r}. Use a state with the settings that "
-            "made it, or init a new one. Several states need jax.vmap."
+            "made it, or init a new one. If it is a batch of states, use jax.vmap."
         )

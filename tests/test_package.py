@@ -52,7 +52,10 @@ def surface(module):
             continue
         members = {member: inspect.getattr_static(value, member) for member in dir(value)}
         fields = {field.name for field in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else set()
-        for member in sorted(member for member in members.keys() | fields if not member.startswith("_")):
+        fields |= set(re.findall(r"\bself\.([a-z]\w*)(?::[^=\n]+)? = ", inspect.getsource(value)))
+        for member in sorted(members.keys() | fields):
+            if member.startswith("_") and member not in ("__getitem__", "__len__"):
+                continue
             is_method = member not in fields and inspect.isfunction(members[member])
             yield f"{path}.{member}{signature(members[member]) if is_method else ''}"
 

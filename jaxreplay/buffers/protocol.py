@@ -197,7 +197,7 @@ class Buffer(Core[BatchT]):
         if size < int(self.min_size):
             remedy = "Add more steps, or ask can_sample first."
             if state.store.is_full():
-                remedy = "It is full: capacity counts steps, and min_size items. Raise the one or lower the other."
+                remedy += " It is full, so min_size may be out of reach: that counts items, and capacity steps."
             raise NotEnoughData(
                 f"The buffer offers {size} items and sampling needs {self.min_size} (min_size). {remedy}"
             )

@@ -20,7 +20,8 @@ class Stateful:
 
     The first `add` or `extend` allocates the store for data like its own. For an `ItemBuffer`, that
     `add` is taken as one item and that `extend` as many along one axis. A call raises whatever the
-    buffer's would on a concrete state, and then has changed nothing. So does a call under `jit`.
+    buffer's would on a concrete state, and then has changed nothing. It is not for use under `jit`,
+    where a call raises `TypeError`.
 
     Args:
         buffer: Any buffer.
@@ -52,7 +53,7 @@ class Stateful:
     @state.setter
     def state(self, state: Any) -> None:
         self._buffer._check(state)
-        self._state = self._placed(state)
+        self._state = _untraced(self._placed(state))
 
     def __len__(self) -> int:
         return int(self.size())

@@ -36,8 +36,8 @@ class Table(Node):
 
     def write(self, index: jax.Array, values: PyTree) -> Self:
         """Writes the valid places, which must be distinct."""
-        # A value of another dtype would be stored as its bits.
-        chex.assert_trees_all_equal_dtypes(values, self.spec())
+        # A value of another dtype would be stored as its bits. Leaves alone, as chex refuses custom keys.
+        chex.assert_trees_all_equal_dtypes(jax.tree.leaves(values), jax.tree.leaves(self.spec()))
 
         def put(column: jax.Array, value: jax.Array) -> jax.Array:
             rows = _reinterpret(value, column.dtype).reshape(index.shape + column.shape[1:])

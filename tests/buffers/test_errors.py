@@ -160,9 +160,9 @@ def test_bad_calls():
             call()
 
 
-def test_a_full_buffer_below_min_size_does_not_ask_for_more_steps():
+def test_a_full_buffer_below_min_size_names_the_units():
     buffer = jxr.EpisodeBuffer(8, 2, min_size=5)
-    with pytest.raises(jxr.NotEnoughData, match=r"offers 4 items .* It is full: capacity counts steps"):
+    with pytest.raises(jxr.NotEnoughData, match=r"offers 4 items .* It is full, .* counts items"):
         buffer.sample(filled(buffer, steps(range(8), terminated=[0, 1] * 4)), KEY, 2)
 
 

@@ -184,3 +184,14 @@ def test_summary_counts_finished_episodes():
     buffer = jxr.EpisodeBuffer(8, 8)
     summary = buffer.summary(filled(buffer, steps([1, 2, 3, 4, 5, 6], terminated=[0, 1, 0, 0, 1, 0])))
     assert summary == {"episodes": 2, "steps": 5, "mean_total": 7.5, "mean_length": 2.5, "splits": 0}
+
+
+def test_a_pytree_with_keys_of_its_own_is_stored():
+    class Box:
+        def __init__(self, content):
+            self.content = content
+
+    key = object()
+    jax.tree_util.register_pytree_with_keys(Box, lambda box: ([(key, box.content)], None), lambda _, xs: Box(*xs))
+    buffer = jxr.ItemBuffer(1)
+    assert buffer.get_all(buffer.add(buffer.init(Box(0)), Box(7))).data.content.tolist() == [7]

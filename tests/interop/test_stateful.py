@@ -132,6 +132,7 @@ def test_a_call_under_jit_is_refused_rather_than_frozen():
     for each in (replay, twin):
         each.extend(np.arange(3))
     calls = [lambda: replay.sample(8), lambda: replay.add(3), replay.size, replay.get_all, replay.clear]
+    calls.append(lambda: setattr(replay, "state", jxr.ItemBuffer(4).add(replay.state, 3)))
     for call in [*calls, lambda: fresh.add(3), lambda: fresh.init(3)]:
         with pytest.raises(TypeError, match="Stateful is for Python loops"):
             jax.jit(call)()
