@@ -10,7 +10,7 @@ PYTEST := -m pytest -q -n auto --dist worksteal
 # Without cached bytecode, each process that a test starts spends seconds on importing JAX.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo notebooks docs test lint test-examples test-notebooks test-newest test-oldest test-wheel bench bench-newest
+.PHONY: demo notebooks docs test lint test-examples test-notebooks test-newest test-oldest test-wheel test-gpu bench bench-newest
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/dqn.py $(ARGS)
@@ -48,6 +48,12 @@ test-oldest: $(UV)
 	$(UV) venv -q --allow-existing --python $(BIN)/python .venv-oldest
 	$(UV) pip install -q --python .venv-oldest -e '.[test]' 'jax==$(OLDEST_JAX)' 'jaxlib==$(OLDEST_JAX)'
 	.venv-oldest/bin/python $(PYTEST) $(ARGS)
+
+# Compiles for an H100 and runs nothing, so it needs no GPU. It installs 4.5 GB, which is why CI leaves it out.
+test-gpu: $(UV)
+	$(UV) venv -q --allow-existing --python '$(NEWEST_PYTHON)' .venv-gpu
+	$(UV) pip install -q --upgrade --python .venv-gpu -e . pytest pytest-xdist 'jax[cuda13]'
+	JAX_PLATFORMS=cpu .venv-gpu/bin/python $(PYTEST) --noconftest tests/gpu $(ARGS)
 
 # The README's example, outside the checkout, with only the wheel and what it requires.
 test-wheel: $(UV)

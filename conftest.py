@@ -2,6 +2,7 @@
 
 import gc
 import os
+from pathlib import Path
 
 # The suite's time goes to compiling. This skips LLVM's passes only: the optimized HLO stays the same.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + (
@@ -9,6 +10,9 @@ os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + (
     " --xla_cpu_parallel_codegen_split_count=1"  # the workers use every core already
 )
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
+# What is compiled once serves the other workers, the processes that tests start, and later runs.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parent / ".jax_cache"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 import jax
 import jax.export  # older versions do not load it with jax

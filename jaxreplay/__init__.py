@@ -5,24 +5,28 @@ Public are the names in `__all__`, here and in `jaxreplay.plot`, `jaxreplay.inte
 transform's state.
 """
 
+from jaxreplay import released
+from jaxreplay.base.step import Transition
 from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.buffers.episode import EpisodeBatch, EpisodeBuffer, StepBatch
 from jaxreplay.buffers.item import ItemBuffer
 from jaxreplay.buffers.minibatches import minibatches
 from jaxreplay.buffers.protocol import Buffer
-from jaxreplay.buffers.rollout import RolloutBuffer, RolloutState
+from jaxreplay.buffers.rollout import RolloutBuffer
 from jaxreplay.buffers.sequence import SequenceBatch, SequenceBuffer
-from jaxreplay.buffers.state import BufferState
 from jaxreplay.buffers.transition import TransitionBatch, TransitionBuffer
-from jaxreplay.interop.checkpoint import load, save
-from jaxreplay.interop.files import save_object
-from jaxreplay.interop.in_place import check_in_place
-from jaxreplay.interop.stateful import Stateful
+from jaxreplay.checkpoint.files import save_object
+from jaxreplay.checkpoint.saving import load, save
+from jaxreplay.host.in_place import check_in_place
+from jaxreplay.host.stateful import Stateful
+from jaxreplay.reading.around import Extent
+from jaxreplay.reading.windows import Window
 from jaxreplay.returns.advantages import Estimate, gae, monte_carlo_advantage, td_advantage, vtrace
 from jaxreplay.returns.sums import discounted_returns, episode_totals
 from jaxreplay.returns.targets import lambda_returns, n_step_returns, retrace
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.samplers.uniform import Uniform
+from jaxreplay.states.kinds import BufferState, RolloutState
 from jaxreplay.transforms.averages import (
     AveragedWindowState,
     ExpWeightedAverageState,
@@ -50,7 +54,10 @@ from jaxreplay.transforms.spaces import Box, Discrete
 from jaxreplay.transforms.statistics import RunningStandardization, StandardizationState
 from jaxreplay.transforms.traces import EligibilityTrace
 from jaxreplay.transforms.variance import VarianceParameter, VarianceParameterState
-from jaxreplay.transition import Transition
+
+__version__ = "0.1.0"
+
+released.install()
 
 __all__ = [
     "AveragedWindowState",
@@ -69,6 +76,7 @@ __all__ = [
     "EpisodeTrackerState",
     "Estimate",
     "ExpWeightedAverageState",
+    "Extent",
     "FrameStack",
     "FrameStackState",
     "ItemBuffer",
@@ -97,6 +105,7 @@ __all__ = [
     "Uniform",
     "VarianceParameter",
     "VarianceParameterState",
+    "Window",
     "adam_optimizer",
     "adaptive_optimizer",
     "check_in_place",

@@ -13,7 +13,7 @@ import numpy as np
 import numpy.typing as npt
 
 from jaxreplay import Buffer, BufferState, EpisodeBuffer, RolloutBuffer, RolloutState, SequenceBuffer, TransitionBuffer
-from jaxreplay.settings import is_concrete
+from jaxreplay.base.settings import is_concrete
 
 try:
     import matplotlib.pyplot as plt
@@ -42,7 +42,7 @@ _MARKER_AREA = 36.0  # in points squared
 _BINS = 60
 
 
-def fill(buffer: Buffer[Any] | RolloutBuffer, state: BufferState | RolloutState, *, ax: Axes | None = None) -> Axes:
+def fill(buffer: Buffer | RolloutBuffer, state: BufferState | RolloutState, *, ax: Axes | None = None) -> Axes:
     """Draws how full each environment is, and where its episodes end.
 
     Each environment is a band with its oldest step on the left; a rollout's cells stay in their places.
@@ -103,7 +103,7 @@ def fill(buffer: Buffer[Any] | RolloutBuffer, state: BufferState | RolloutState,
     return ax
 
 
-def priorities(buffer: Buffer[Any], state: BufferState, *, ax: Axes | None = None) -> Axes:
+def priorities(buffer: Buffer, state: BufferState, *, ax: Axes | None = None) -> Axes:
     """Draws how the items on offer are spread over priorities, and how the sampler's draws are.
 
     Bars give the share of the items in each bin of a logarithmic axis, and a line the probability that a
@@ -173,7 +173,7 @@ def _slots(buffer: Any, state: Any) -> jax.Array:
 
 
 @jax.jit
-def _items(buffer: Buffer[Any], state: BufferState) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _items(buffer: Buffer, state: BufferState) -> tuple[jax.Array, jax.Array, jax.Array]:
     items = buffer.get_all(state)
     return items.valid, items.priorities, items.probabilities
 

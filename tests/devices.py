@@ -10,7 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jxr
-from jaxreplay.interop import arrays
+from jaxreplay.checkpoint import arrays
 
 AXIS, D = "devices", 4
 KEYS = np.arange(2 * D, dtype=np.uint32).reshape(D, 2)

@@ -16,8 +16,9 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxreplay as jxr
-from jaxreplay.interop import arrays
-from tests.buffers.support import EXAMPLE, assert_same, steps
+from jaxreplay.checkpoint import arrays, directory
+from tests.buffers.support import EXAMPLE, assert_same, bits, steps
+from tests.checkpoint import histories
 from tests.devices import (
     AXIS,
     KEYS,
@@ -118,7 +119,11 @@ def test_the_whole_protocol_traces_also_on_a_state_made_inside(kind, sampler, ax
         read += [buffer.get(state, batches.ids), buffer.newest(state, 2), buffer.max_priority(state)]
         if kind != "item":
             state = buffer.end_episodes(state)
-            read += [buffer.history(state)]
+            read += [buffer.history(state), buffer.extent(state, batches.ids), buffer.extent(fresh, batches.ids)]
+            read += [buffer.read(each, batches.ids, range(-2, 2), pad="edge") for each in (state, fresh)]
+            state = buffer.overwrite(state, batches.ids, reward=batches.weights)
+        else:
+            state = buffer.overwrite(state, batches.ids, batches.data)
         if kind == "episode":
             read += [buffer.sample_steps(state, key, 4), buffer.summary(state)]
         return state, read
@@ -161,7 +166,16 @@ def test_sharded_states_continue_from_a_checkpoint(axis_type, in_pieces, tmp_pat
         monkeypatch.setattr(arrays, "LEAST_PART_BYTES", 1)
         monkeypatch.setattr(arrays, "PARTS", 2)
     check_resume(make_mesh(axis_type), tmp_path)
-    assert ('"axis": 1' in (tmp_path / "jaxreplay.json").read_text()) == in_pieces
+    pieces = directory.read_manifest(tmp_path)["leaves"]["[0].data"]["array"]["pieces"]
+    assert (len(pieces) > 1) == in_pieces
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_format_1_loads_onto_several_devices(axis_type):
+    like = abstract(jax.eval_shape(histories.build), make_mesh(axis_type))
+    states = jxr.load(ROOT / "tests/data/format-1-streams", like)
+    assert all(leaf.sharding.shard_shape(leaf.shape)[0] == 3 for leaf in jax.tree.leaves(states) if leaf.size)
+    assert bits(states) == bits(jxr.load(ROOT / "tests/data/format-1-streams", jax.eval_shape(histories.build)))
 
 
 def test_a_like_from_eval_shape_takes_its_devices_from_the_current_mesh(tmp_path):

@@ -1,9 +1,11 @@
 """The package as a whole: what importing it does, which way its imports point, and what it promises to keep."""
 
+import ast
 import dataclasses
 import importlib
+import importlib.metadata
+import importlib.util
 import inspect
-import pickle
 import re
 import subprocess
 import sys
@@ -12,25 +14,22 @@ from pathlib import Path
 import pytest
 
 import jaxreplay as jxr
-from tests.interop.every_state import OBJECTS
 
 DATA, SOURCE = Path(__file__).parent / "data", Path(jxr.__file__).parent
 PUBLIC = ["jaxreplay", "jaxreplay.plot", "jaxreplay.interop.gymnax", "jaxreplay.interop.gymnasium"]
-BASE = ["loops", "node", "numerics", "settings", "transition", "validation"]
-MAY_IMPORT = dict.fromkeys([*BASE, "returns", "storage", "transforms"], ()) | {
-    "samplers": ["storage"],
-    "buffers": ["returns", "samplers", "storage"],
-    "interop": ["buffers", "samplers", "storage", "transforms"],
-    "plot": ["buffers"],
-}
-# `tests/data/format-1.pkl` is this dict, as `save_object` wrote it.
-SETTINGS = OBJECTS | {
-    "constant": jxr.Parameter(1.0),
-    "decay": jxr.DecayParameter(1.0, min_value=0.1),
-    "normalizer": jxr.StandardNormalizer(),
-    "bounded": jxr.MinMaxNormalizer(jxr.Box(0, [1, 2])),
-    "discrete": jxr.Discrete(2),
-}
+# Each part may import `base`, itself and these. `plot` uses the public names, which count as `__init__`.
+MAY_IMPORT = {name: [] for name in ("base", "returns", "storage", "transforms")}
+MAY_IMPORT["items"] = ["storage"]
+MAY_IMPORT["samplers"] = ["items", "storage"]
+MAY_IMPORT["reading"] = ["items", "returns", "storage"]
+MAY_IMPORT["states"] = ["items", "samplers", "storage"]
+MAY_IMPORT["writing"] = ["reading", "samplers", "states", "storage"]
+MAY_IMPORT["buffers"] = ["items", "reading", "samplers", "states", "storage", "writing"]
+MAY_IMPORT["checkpoint"] = ["states", "storage"]
+MAY_IMPORT["host"] = ["buffers", "checkpoint", "reading", "states", "writing"]
+MAY_IMPORT["released"] = ["buffers", "checkpoint", "samplers", "states"]
+MAY_IMPORT |= {"interop": ["transforms"], "plot": ["__init__"]}
+PARTS = sorted({path.stem for path in SOURCE.glob("[a-z]*")} - {"py"})
 
 
 def signature(function):
@@ -66,16 +65,43 @@ def test_the_public_surface_is_the_promised_one():
     assert found == (DATA / "public_surface.txt").read_text().splitlines()
 
 
-def test_pickled_settings_still_open():
-    """A pickle names each class's module and fields, so neither may move."""
-    assert pickle.loads((DATA / "format-1.pkl").read_bytes()) == SETTINGS
+def imported_parts(source, package):
+    """The parts of jaxreplay that some source imports, in whatever form and at whatever depth."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names += [f"{module}.{alias.name}" for alias in node.names]
+    seconds = [[*name.split("."), None][1] for name in names if name.split(".")[0] == "jaxreplay"]
+    return {second if second in PARTS else "__init__" for second in seconds}
 
 
-@pytest.mark.parametrize("part", sorted({path.stem for path in SOURCE.glob("[a-z]*")} - {"py"}))
+@pytest.mark.parametrize("part", PARTS)
 def test_imports_point_one_way(part):
-    files = [*SOURCE.glob(f"{part}.py"), *SOURCE.glob(f"{part}/*.py")]
-    imported = {name for file in files for name in re.findall(r"^from jaxreplay\.(\w+)", file.read_text(), re.M)}
-    assert imported <= {part, *BASE, *MAY_IMPORT[part]}
+    for file in [*SOURCE.glob(f"{part}.py"), *SOURCE.glob(f"{part}/**/*.py")]:
+        package = ".".join(file.parent.relative_to(SOURCE.parent).parts)
+        assert imported_parts(file.read_text(), package) <= {part, "base", *MAY_IMPORT[part]}, file
+
+
+@pytest.mark.parametrize(
+    ("source", "part"),
+    [
+        ("def late():\n    from jaxreplay.buffers.item import ItemBuffer", "buffers"),
+        ("import jax, jaxreplay.host.stateful as host", "host"),
+        ("from jaxreplay import writing", "writing"),
+        ("from ..samplers import tree", "samplers"),
+        ("from jaxreplay import Batch", "__init__"),
+        ("import jaxreplay", "__init__"),
+    ],
+)
+def test_every_form_of_import_is_seen(source, part):
+    assert imported_parts(source, "jaxreplay.storage") == {part}
+
+
+def test_the_version_is_the_installed_one():
+    assert jxr.__version__ == importlib.metadata.version("jaxreplay")
 
 
 def test_importing_and_constructing_touch_no_device_and_load_nothing_optional():
@@ -90,6 +116,7 @@ jxr.DecayParameter(1.0, min_value=0.1, max_value=0.5), jxr.VarianceParameter(1.0
 jxr.RunningStandardization(), jxr.RunningExpWeightedAverage(0.1), jxr.RunningAveragedWindow(2)
 hash(jxr.MinMaxNormalizer(jxr.Box(0, [1, 2]))), jxr.Box(0, 255, (2,), "uint8"), jxr.Discrete(2)
 jxr.StandardNormalizer(), jxr.RewardNormalizer(0.9), jxr.EpisodeTracker(), jxr.EligibilityTrace(2)
+assert "optax" not in sys.modules
 jxr.adam_optimizer(rate, maximize=True), jxr.adaptive_optimizer(0.1, maximize=True)
 assert not xla_bridge.backends_are_initialized()
 assert all(jax.config.values[name] == value for name, value in before.items())

@@ -1,1 +1,1 @@
-"""One file a buffer: each combines a store, a rule for its items and a way to read one."""
+"""The public buffers, which check a call and compose the folders below."""

@@ -1,27 +1,24 @@
 """What reading a buffer returns, and the error for too little to read."""
 
 import dataclasses
-from typing import Any, NoReturn, Self
+from typing import Any, Generic, NoReturn, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.node import Node
-from jaxreplay.samplers.base import Chances
-from jaxreplay.settings import Scalar
-from jaxreplay.storage.ring import Ring
-from jaxreplay.validation import PyTree
+from jaxreplay.base.node import Node
+from jaxreplay.base.types import Data
 
 
 class NotEnoughData(ValueError, RuntimeError):
     """A concrete state holds too little for the call. Under a trace the rows are not `valid` instead."""
 
 
-class Batch(Node):
+class Batch(Generic[Data], Node):  # in this order, since older flax passes no subclass on to a later base
     """Items read from a buffer. Every leaf starts with the batch's axes.
 
-    `batch[i]`, `batch[a:b]` and, eagerly, `batch[batch.valid]` index every leaf.
+    `batch[i]`, `batch[a:b]` and, eagerly, `batch[batch.valid]` index every leaf. In an annotation,
+    `Batch[Step]` has its data in a `Step`.
 
     Attributes:
         data: The items, in the structure of the example given to `init`.
@@ -32,7 +29,7 @@ class Batch(Node):
         valid: False for a row that holds no item. Its id matches none and all else in it is zero.
     """
 
-    data: PyTree
+    data: Data
     ids: jax.Array
     probabilities: jax.Array
     weights: jax.Array
@@ -53,25 +50,3 @@ class Batch(Node):
     def __iter__(self) -> NoReturn:
         names = ", ".join(field.name for field in dataclasses.fields(self))
         raise TypeError(f"A {type(self).__name__} does not unpack. Read its fields by name: {names}.")
-
-
-def assemble(
-    data: PyTree, ring: Ring, chances: Chances, beta: Scalar, axes: int | None, axis_name: Any = None
-) -> Batch:
-    """A batch whose weights are normalized over `axes` (None: all of them) and the shards of `axis_name`."""
-    place, probabilities, logs, priorities = chances
-    drawable = place.valid & (logs > -jnp.inf)
-    logs = jnp.where(drawable if logs.ndim else drawable.any(), logs, jnp.inf)
-    rarest = jnp.min(logs, axes, keepdims=True, initial=jnp.inf) if logs.ndim else logs
-    if axis_name is not None:
-        rarest = jax.lax.pmin(rarest, axis_name)
-        probabilities = probabilities / jax.lax.axis_size(axis_name)
-    weights = jnp.exp(jnp.asarray(beta, jnp.float32) * jnp.where(logs > rarest, rarest - logs, 0))
-    return Batch(
-        data=data,
-        ids=ring.ids(place),
-        probabilities=jnp.where(drawable, probabilities, 0),
-        weights=jnp.where(drawable, weights, 0),
-        priorities=jnp.where(place.valid, priorities, 0),
-        valid=place.valid,
-    )

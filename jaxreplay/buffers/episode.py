@@ -1,26 +1,29 @@
 """A buffer of whole episodes."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.buffers.batch import Batch, assemble
-from jaxreplay.buffers.core import newest_only
-from jaxreplay.buffers.protocol import batch_shape
-from jaxreplay.buffers.sequence import SequenceBatch, read_sequences
-from jaxreplay.buffers.state import BufferState
-from jaxreplay.buffers.stream import StreamBuffer, episode_ends
-from jaxreplay.numerics import float_dtype, saturating_add, widen
-from jaxreplay.returns.sums import discounted_returns, episode_totals
+from jaxreplay.base.loops import after
+from jaxreplay.base.numerics import float_dtype
+from jaxreplay.base.settings import Scalar, check_count, check_number, compiled
+from jaxreplay.base.step import Transition
+from jaxreplay.base.types import Count, Padding, Shape
+from jaxreplay.base.validation import check_key
+from jaxreplay.buffers import choices
+from jaxreplay.buffers.batch import Batch
+from jaxreplay.buffers.protocol import by_env
+from jaxreplay.buffers.sequence import SequenceBatch
+from jaxreplay.buffers.stream import StreamBuffer, describe_history
+from jaxreplay.items.rule import Rule
+from jaxreplay.reading import episodes
+from jaxreplay.reading.around import split_mark
+from jaxreplay.reading.runs import read_runs
+from jaxreplay.reading.stacks import read_steps
 from jaxreplay.samplers.base import Sampler
-from jaxreplay.samplers.uniform import Uniform
-from jaxreplay.settings import Scalar, check_count, check_number, compiled, is_concrete
-from jaxreplay.storage.items import Rule
-from jaxreplay.storage.ring import Place, Ring
-from jaxreplay.transition import Transition
-from jaxreplay.validation import PyTree, Shape, check_key
+from jaxreplay.samplers.uniform import ALIKE, Uniform
+from jaxreplay.states.kinds import BufferState
 
 
 class EpisodeBatch(SequenceBatch):
@@ -35,33 +38,35 @@ class EpisodeBatch(SequenceBatch):
     totals: jax.Array
 
 
-class StepBatch(Batch):
+class StepBatch(Batch[Transition]):
     """Single steps of an `EpisodeBuffer`. `ids` and `priorities` are those of their episodes.
 
     Attributes:
         returns: Each step's return by the buffer's `gamma` and `horizon`.
         totals: The undiscounted sum of rewards of each step's episode.
+        offsets: Each step's place in the episode that its id names, for `read` and `overwrite`; 0 if it names none.
     """
 
     returns: jax.Array
     totals: jax.Array
+    offsets: jax.Array = None  # type: ignore[assignment]  # for a batch that was pickled without it
 
 
 @dataclasses.dataclass(frozen=True)
 class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
     """Offers whole finished episodes. One that loses its first step is withdrawn.
 
-    `history` gives a `StepBatch`, with returns and totals over the steps held.
-
     Attributes:
         capacity: Steps over all environments; each holds `ceil(capacity / num_envs)`.
         max_length: The steps of the longest episode. One more raises `ValueError` when the state is
             concrete. Under a trace the episode is split there as if truncated, its frame stacks
             running on, and `summary` counts the split.
-        gamma: The discount of `returns`. It acts when reading, so it may change for an existing state.
+        gamma: The discount of `returns`, from -1 to 1. It acts when reading, so it may change for an existing state.
         horizon: How many rewards a return sums, or None for all. It too acts when reading.
         num_envs: The size of the data's leading axis, or None for one environment and no such axis.
         frame_stack: Above 1, single frames go in, and `obs` and `next_obs` come out as stacks of so many.
+        frame_padding: What stands in a stack for frames before the episode's start: "zeros", or with
+            "edge" its first frame. It acts when reading.
         compact: Store an `obs` only if it is not the previous `next_obs`, which halves their memory.
         sampler: `Uniform()` or `Prioritized(...)`.
         min_size: How many episodes, not steps, `sample` needs.
@@ -80,16 +85,17 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
     max_length: int
     _: dataclasses.KW_ONLY
     gamma: Scalar = 1.0
-    horizon: int | jax.Array | None = None
+    horizon: Count | None = None
     num_envs: int | None = None
     frame_stack: int = 1
+    frame_padding: Padding = "zeros"
     compact: bool = False
     sampler: Sampler = Uniform()
-    min_size: int | jax.Array = 1
+    min_size: Count = 1
 
     def __post_init__(self) -> None:
         self._check_stream("max_length", self.max_length)
-        check_number("gamma", self.gamma, 0, 1)
+        check_number("gamma", self.gamma, -1, 1)
         if self.horizon is not None:
             check_count("horizon", self.horizon)
 
@@ -99,7 +105,7 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
         key: jax.Array,
         batch_size: int | tuple[int, int],
         *,
-        recent: int | jax.Array | None = None,
+        recent: Count | None = None,
     ) -> StepBatch:
         """Draws single steps of the episodes on offer, uniformly whatever the sampler.
 
@@ -115,10 +121,20 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
             NotEnoughData: If a concrete state has fewer than `min_size` episodes, or none.
         """
         self._check(state)
-        shape = batch_shape(batch_size)
+        shape = choices.batch_shape(batch_size)
         check_key(key)
-        self._require(state, recent, 0)
+        choices.require_enough(state, self.min_size, recent, 0)
         return self._sample_steps(state, key, recent, shape=shape)
+
+    def history(self, state: BufferState) -> StepBatch:
+        """Every held step, unfinished episodes included, with single frames and one-step rewards.
+
+        The batch is `[rows]` or `[rows, num_envs]`, oldest first and valid rows first, and every valid
+        row has weight 1. Its id, probability and priority are those of its episode if that is on offer;
+        if not, the id matches no item and the other two are 0. Returns and totals are over the steps held.
+        """
+        self._check(state)
+        return self._history(state)
 
     def summary(self, state: BufferState) -> dict[str, jax.Array]:
         """Figures of the episodes on offer, from one pass over the stored rewards.
@@ -128,103 +144,53 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
             how often an episode has run past `max_length` since `init` or `clear`.
         """
         self._check(state)
-        return self._summary(state)
+        return _summary(state)
 
     @property
     def _rule(self) -> Rule:
-        return Rule(self.max_length, self.max_length, "pad")
+        return Rule(self.max_length, self.max_length, "pad", splits=True)
 
-    def _no_splits(self) -> jax.Array:
-        return jnp.zeros((), jnp.int32)
-
-    def _accept(
-        self, state: BufferState, data: PyTree, mask: Any, priorities: Any, *, many: bool
-    ) -> tuple[PyTree, Any, Any]:
-        data, mask, priorities = super()._accept(state, data, mask, priorities, many=many)
-        flags = state.items.position, mask, data.terminated, data.truncated
-        if mask.size and is_concrete(flags):
-            overlong = self._overlong(state.items, mask, data.terminated | data.truncated)
-            if is_concrete(overlong) and overlong:
-                raise ValueError(
-                    f"max_length: an episode has more than {self.max_length} steps. Raise max_length, set "
-                    "truncated at the time limit, or call end_episodes after a reset."
-                )
-        return data, mask, priorities
+    def _read(self, state: BufferState, chosen: choices.Chosen) -> EpisodeBatch:
+        read = read_runs(state.steps, chosen.start, self._stacking, self._rule)
+        returns, totals = episodes.padded_returns(read.data.reward, read.mask, self.gamma, self.horizon)
+        return EpisodeBatch(**vars(chosen.batch) | read._asdict(), returns=returns, totals=totals)
 
     @compiled
-    def _overlong(self, items: Any, mask: jax.Array, ends: jax.Array) -> jax.Array:
-        mask, ends = mask.reshape(-1, self._envs), ends.reshape(-1, self._envs)
-        return jnp.any(mask & (items.positions(mask, mask & ends)[:-1] >= self._rule.length))
-
-    def _store(self, state: BufferState, data: Transition, mask: jax.Array) -> tuple[BufferState, jax.Array]:
-        ends, limit = episode_ends(data, mask), self._rule.length
-        position = state.items.positions(mask, ends)[:-1]
-        store = state.store.write(data, mask, split=position % limit == limit - 1)
-        # A split counts once the episode does go on, since `end_episodes` may yet end it at the limit.
-        splits = jnp.sum(mask & (position > 0) & (position % limit == 0), dtype=jnp.int32)
-        assert state.splits is not None
-        return state.replace(store=store, splits=saturating_add(state.splits, splits)), ends
-
-    def _complete(self, state: BufferState, first_step: Place, batch: Batch) -> EpisodeBatch:
-        episodes = read_sequences(state, first_step, batch)
-        returns, totals = self._returns(episodes.data.reward, episodes.mask)
-        return EpisodeBatch(**vars(episodes), returns=returns, totals=totals)
-
-    def _returns(self, rewards: jax.Array, mask: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The returns and totals of episodes that are zero past their ends, along the last axis of `mask`."""
-        axis = mask.ndim - 1
-        returns = discounted_returns(rewards, done=~mask, gamma=self.gamma, horizon=self.horizon, time_axis=axis)
-        return returns, jnp.sum(rewards.astype(returns.dtype), axis)
-
-    def _item_named_by(self, state: BufferState, step: Place) -> Place:
-        finished = self._finished_steps(state)
-        item = state.items.latest_started(state.store.ring, step)
-        return item.only(finished.rank_of(step) < finished.count[step.env])
-
-    def _annotate(self, history: Batch) -> StepBatch:
-        rewards, done = history.data.reward, history.data.terminated | history.data.truncated
-        shared: dict[str, Any] = {"done": done, "mask": history.valid, "time_axis": 0}
-        returns = discounted_returns(rewards, gamma=self.gamma, horizon=self.horizon, **shared)
-        return StepBatch(**vars(history), returns=returns, totals=episode_totals(rewards, **shared))
-
-    def _finished_steps(self, state: BufferState) -> Ring:
-        """The steps of the episodes on offer: from the oldest one's start to the open one's."""
-        steps, items, episodes = state.store.ring, state.items, state.offered
-        oldest = items.first_step(episodes.at_rank(episodes.envs, jnp.zeros_like(episodes.count)))
-        open_steps = items.pending * (items.position % self._rule.length)
-        count = jnp.where(oldest.valid, steps.count - steps.rank_of(oldest) - open_steps, 0)
-        finished: Ring = steps.without_newest(open_steps).keeping(count)
-        return finished
+    def _history(self, state: BufferState) -> StepBatch:
+        steps, step = state.steps, state.steps.ring.first(state.steps.ring.capacity)
+        finished = episodes.finished_steps(steps, state.items)
+        item = state.items.latest_started(steps.ring, step).only(finished.rank_of(step) < finished.count[step.env])
+        batch = describe_history(state, step, item)
+        returns, totals = episodes.stream_returns(batch.data, step.valid, self.gamma, self.horizon)
+        offsets = split_mark(steps, step.only(item.valid)).position
+        history: StepBatch = by_env(state, StepBatch(**vars(batch), returns=returns, totals=totals, offsets=offsets))
+        return history
 
     @compiled
-    def _sample_steps(
-        self, state: BufferState, key: jax.Array, recent: int | jax.Array | None, *, shape: Shape
-    ) -> StepBatch:
-        steps, uniform = state.store, Uniform()
-        ring = newest_only(self._finished_steps(state), recent)
-        step = uniform._draw(None, ring, key, shape, True).only(self._has_min_size(state))
-        item = state.items.latest_started(steps.ring, step)
-        start = state.items.first_step(item)
-        window, _ = steps.until_end(start, self._rule.length)
-        returns, totals = self._returns(steps.rewards(window), window.valid)
-        offset = jnp.where(step.valid, steps.ring.shift(step.row, -start.row), 0)
-        returns = jnp.take_along_axis(returns, widen(offset, returns), len(shape)).squeeze(len(shape))
-        episodes, _ = self._describe(state, item)
-        batch = assemble(steps.read(step, step), ring, uniform._chances(None, ring, step), 1.0, None)
-        batch = batch.replace(ids=episodes.ids, priorities=episodes.priorities)
-        return StepBatch(**vars(batch), returns=returns, totals=totals)
+    def _sample_steps(self, state: BufferState, key: jax.Array, recent: Count | None, *, shape: Shape) -> StepBatch:
+        steps, ring = state.steps, choices.newest_only(episodes.finished_steps(state.steps, state.items), recent)
+        step = ALIKE.draw(ring, key, shape, True).only(choices.has_min_size(state, self.min_size))
+        episode, start = choices.describe(state, state.items.latest_started(steps.ring, step), 1.0)
+        offsets = split_mark(steps, step).position
+        returns, totals = episodes.returns_at(steps, start, offsets, self.max_length, self.gamma, self.horizon)
+        (returns, totals), ids = after((returns, totals), episode.ids)  # they are one more read of the rewards
+        batch = choices.assemble(ring, ALIKE.chances(ring, step), 1.0).replace(
+            data=read_steps(steps, step, self._stacking), ids=ids, priorities=episode.priorities
+        )
+        return choices.ids_last(state, StepBatch(**vars(batch), returns=returns, totals=totals, offsets=offsets))
 
-    @compiled
-    def _summary(self, state: BufferState) -> dict[str, jax.Array]:
-        assert state.splits is not None
-        finished, episodes = self._finished_steps(state), state.offered.size
-        rewards = state.store.rewards(finished.first(self._rows))
-        total = jnp.sum(rewards, (0, 1), float_dtype(rewards.dtype))
-        divisor = jnp.maximum(episodes, 1).astype(total.dtype)
-        return {
-            "episodes": episodes,
-            "steps": finished.size,
-            "mean_total": total / divisor,
-            "mean_length": finished.size.astype(total.dtype) / divisor,
-            "splits": state.splits,
-        }
+
+@compiled
+def _summary(state: BufferState) -> dict[str, jax.Array]:
+    assert state.steps.splits is not None
+    finished, count = episodes.finished_steps(state.steps, state.items), state.offered.size
+    rewards = state.steps.reward.read(finished.first(finished.capacity))
+    total = jnp.sum(rewards, (0, 1), float_dtype(rewards.dtype))
+    divisor = jnp.maximum(count, 1).astype(total.dtype)
+    return {
+        "episodes": count,
+        "steps": finished.size,
+        "mean_total": total / divisor,
+        "mean_length": finished.size.astype(total.dtype) / divisor,
+        "splits": state.steps.splits,
+    }

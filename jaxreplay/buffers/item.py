@@ -1,19 +1,24 @@
 """A buffer of anything."""
 
 import dataclasses
+from typing import TYPE_CHECKING, overload
 
 import jax
-import jax.numpy as jnp
 
+from jaxreplay.base.settings import Scalar, Static, check_size, compiled
+from jaxreplay.base.types import ArrayLike, AxisName, Count, Data, Example, Key, Leaf, PyTree
+from jaxreplay.base.validation import spec_of
 from jaxreplay.buffers.batch import Batch
+from jaxreplay.buffers.choices import Chosen
 from jaxreplay.buffers.protocol import Buffer
-from jaxreplay.buffers.state import BufferState
+from jaxreplay.items.rule import Rule
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.uniform import Uniform
+from jaxreplay.states.kinds import BufferState
 from jaxreplay.storage.entries import Entries
-from jaxreplay.storage.items import Rule
-from jaxreplay.storage.ring import Place
-from jaxreplay.validation import PyTree, Shape, leading_shape, validate
+from jaxreplay.storage.layout import Layout, for_platform
+from jaxreplay.storage.ring import check_slots
+from jaxreplay.writing import updates
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +34,7 @@ class ItemBuffer(Buffer[Batch]):
         min_size: How many entries `sample` needs.
 
     Examples:
+        >>> import jax.numpy as jnp
         >>> buffer = ItemBuffer(3)
         >>> state = buffer.add(buffer.init({"x": 0}), {"x": jnp.arange(8)})
         >>> buffer.get_all(state).data["x"].tolist()
@@ -38,28 +44,76 @@ class ItemBuffer(Buffer[Batch]):
     capacity: int
     _: dataclasses.KW_ONLY
     sampler: Sampler = Uniform()
-    min_size: int | jax.Array = 1
+    min_size: Count = 1
 
     def __post_init__(self) -> None:
         self._drop_numpy_scalars()
-        self._check_settings()
-        self._check_min_size()
+        check_size("capacity", self.capacity)
+        check_slots("capacity", self.capacity)
+        self._check_sampling(self.capacity)
+
+    @overload
+    def init(self, example: Leaf) -> BufferState[jax.Array]: ...
+    @overload
+    def init(self, example: dict[Key, PyTree]) -> BufferState[dict[Key, PyTree]]: ...
+    @overload
+    def init(self, example: Example) -> BufferState[Example]: ...
+    def init(self, example: PyTree) -> BufferState:
+        """An empty state for entries like `example`: one without batch axes, or its `ShapeDtypeStruct`s."""
+        spec = spec_of("example", example)
+        if not jax.tree.leaves(spec):
+            raise ValueError(f"example: expected a pytree with at least one array, got {spec!r}.")
+        return self._init(spec=Static.of(spec), layout=for_platform())
+
+    def overwrite(
+        self, state: BufferState[Data], ids: ArrayLike, data: PyTree, *, mask: ArrayLike | None = None
+    ) -> BufferState[Data]:
+        """Replaces the entries that `ids` name, in place. Their ids and priorities stay as they are.
+
+        An id whose entry has gone changes nothing. Where rows name one entry, the last wins whole.
+
+        Args:
+            state: The buffer's state.
+            ids: Of any shape `[*B]`.
+            data: Like the example, with leading axes `[*B]`. Any subtree that is None stays as it is.
+            mask: `[*B]`, false for rows to leave alone.
+
+        Examples:
+            >>> buffer = ItemBuffer(2)
+            >>> state = buffer.add(buffer.init({"x": 0, "value": 0.0}), {"x": 7, "value": 0.0})
+            >>> ids = buffer.newest(state, 1).ids[0]
+            >>> entry = buffer.get(buffer.overwrite(state, ids, {"x": None, "value": 0.5}), ids).data
+            >>> int(entry["x"]), float(entry["value"])
+            (7, 0.5)
+        """
+        self._check(state)
+        return updates.overwrite_entries(state, ids, data, mask).apply(state)
+
+    if TYPE_CHECKING:  # the inherited methods, whose batches hold what the state does
+
+        def sample(
+            self,
+            state: BufferState[Data],
+            key: jax.Array,
+            batch_size: int | tuple[int, int],
+            *,
+            beta: Scalar | None = None,
+            replace: bool = True,
+            recent: Count | None = None,
+            axis_name: AxisName = None,
+        ) -> Batch[Data]: ...
+        def get(self, state: BufferState[Data], ids: ArrayLike) -> Batch[Data]: ...
+        def newest(self, state: BufferState[Data], n: int) -> Batch[Data]: ...
+        def get_all(self, state: BufferState[Data]) -> Batch[Data]: ...
 
     @property
     def _rule(self) -> Rule:
         return Rule(1, 1, "cross")
 
-    def _empty_store(self, spec: PyTree) -> Entries:
-        if not jax.tree.leaves(spec):
-            raise ValueError(f"example: expected a pytree with at least one array, got {spec!r}.")
-        return Entries.empty(self._rows, spec)
+    def _read(self, state: BufferState, chosen: Chosen) -> Batch:
+        assert isinstance(state.store, Entries)
+        return chosen.batch.replace(data=state.store.table.read(chosen.start))
 
-    def _accept_data(self, spec: PyTree, data: PyTree, many: bool) -> tuple[PyTree, Shape]:
-        leading = leading_shape("data", data, spec)
-        return validate("data", data, spec, leading), leading
-
-    def _store(self, state: BufferState, data: PyTree, mask: jax.Array) -> tuple[BufferState, jax.Array]:
-        return state.replace(store=state.store.write(data, mask)), jnp.zeros_like(mask)
-
-    def _complete(self, state: BufferState, first_step: Place, batch: Batch) -> Batch:
-        return batch.replace(data=state.store.read(first_step))
+    @compiled
+    def _init(self, *, spec: Static, layout: Layout) -> BufferState:
+        return self._state_around(Entries.empty(self.capacity, spec.tree(), layout), layout)

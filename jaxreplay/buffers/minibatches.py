@@ -2,8 +2,9 @@
 
 import jax
 
-from jaxreplay.settings import check_choice, check_size, compiled
-from jaxreplay.validation import PyTree, check_key, spec_of
+from jaxreplay.base.settings import check_choice, check_size, compiled
+from jaxreplay.base.types import PyTree
+from jaxreplay.base.validation import check_key, spec_of
 
 
 def minibatches(key: jax.Array, data: PyTree, num_minibatches: int, *, keep_time: bool = False) -> PyTree:

@@ -1,34 +1,62 @@
-"""The protocol of every buffer that samples: its documentation, and the checks of its arguments."""
+"""The protocol of every buffer that samples."""
 
 import abc
-from typing import Any
+from typing import Any, Generic
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from typing_extensions import TypeVar
 
-from jaxreplay.buffers.batch import Batch, NotEnoughData
-from jaxreplay.buffers.core import BatchT, Core
-from jaxreplay.buffers.state import BufferState, check_buffer_state
+from jaxreplay.base.indices import validate_ids
+from jaxreplay.base.settings import (
+    Scalar,
+    Settings,
+    check_choice,
+    check_count,
+    check_number,
+    check_size,
+    compiled,
+    is_concrete,
+)
+from jaxreplay.base.types import ArrayLike, AxisName, Count, Data, PyTree, Shape
+from jaxreplay.base.validation import check_key
+from jaxreplay.buffers import choices
+from jaxreplay.buffers.batch import Batch
+from jaxreplay.items.offers import Items
+from jaxreplay.items.rule import Rule
 from jaxreplay.samplers.base import Sampler
-from jaxreplay.settings import Scalar, check_choice, check_count, check_number, check_size, is_concrete
-from jaxreplay.storage.ring import check_slots
-from jaxreplay.validation import PyTree, Shape, as_array, check_key, spec_of, validate_array, validate_mask
+from jaxreplay.states.kinds import BufferState, FixedSettings, check_buffer_state
+from jaxreplay.storage.entries import Entries
+from jaxreplay.storage.layout import Layout
+from jaxreplay.storage.steps import Steps
+from jaxreplay.writing import appends, updates
+
+BatchT = TypeVar("BatchT", bound=Batch, covariant=True, default=Any)
 
 
-class Buffer(Core[BatchT]):
+class Buffer(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size")):
     """The methods that all sampling buffers share. Use it in annotations; it is not for subclassing.
 
     An *item* is what one sampled row holds: an entry, an n-step transition, a sequence or an episode.
     Methods are pure. Under `jit`, a donated state is updated in place; an eager call copies it.
     """
 
+    capacity: int
+    sampler: Sampler
+    min_size: Count
+
+    @abc.abstractmethod
     def init(self, example: PyTree) -> BufferState:
         """An empty state for data like `example`: one step without batch axes, or its `ShapeDtypeStruct`s."""
-        leaves, structure = jax.tree.flatten(self._spec(example))
-        return self._init(structure=structure, leaves=tuple(leaves))
 
-    def add(self, state: BufferState, data: PyTree, *, mask: Any = None, priorities: Any = None) -> BufferState:
+    def add(
+        self,
+        state: BufferState[Data],
+        data: PyTree,
+        *,
+        mask: ArrayLike | None = None,
+        priorities: ArrayLike | None = None,
+    ) -> BufferState[Data]:
         """Adds one step, for which the oldest make room.
 
         Args:
@@ -39,11 +67,20 @@ class Buffer(Core[BatchT]):
             priorities: Of the items that start at this step. NaN or infinity counts as not given, and
                 such an item gets `max_priority` when it is first offered.
         """
-        return self._write(state, *self._accept(state, data, mask, priorities, many=False))
+        self._check(state)
+        return appends.add(state, data, mask, priorities, many=False).apply(state)
 
-    def extend(self, state: BufferState, data: PyTree, *, mask: Any = None, priorities: Any = None) -> BufferState:
+    def extend(
+        self,
+        state: BufferState[Data],
+        data: PyTree,
+        *,
+        mask: ArrayLike | None = None,
+        priorities: ArrayLike | None = None,
+    ) -> BufferState[Data]:
         """The same as T calls of `add`, also beyond capacity, for arguments with a leading axis `[T]`."""
-        return self._write(state, *self._accept(state, data, mask, priorities, many=True))
+        self._check(state)
+        return appends.add(state, data, mask, priorities, many=True).apply(state)
 
     def sample(
         self,
@@ -53,8 +90,8 @@ class Buffer(Core[BatchT]):
         *,
         beta: Scalar | None = None,
         replace: bool = True,
-        recent: int | jax.Array | None = None,
-        axis_name: Any = None,
+        recent: Count | None = None,
+        axis_name: AxisName = None,
     ) -> BatchT:
         """Draws a batch. Its rows come in no storage order, so any run of them is a fair sample.
 
@@ -74,31 +111,31 @@ class Buffer(Core[BatchT]):
                 fewer than one batch with `replace=False`. Under a trace, no row is `valid` instead.
         """
         self._check(state)
-        shape = batch_shape(batch_size)
+        shape = choices.batch_shape(batch_size)
         check_key(key)
         check_choice("replace", replace, (True, False))
         self.sampler._check_options(replace, recent)
         if beta is not None:
             check_number("beta", beta, 0, ends="[)")
-        self._require(state, recent, 1 if replace else shape[-1])
+        choices.require_enough(state, self.min_size, recent, 1 if replace else shape[-1])
         return self._sample(state, key, beta, recent, shape=shape, replace=replace, axis_name=axis_name)
 
-    def update_priorities(self, state: BufferState, ids: Any, priorities: Any) -> BufferState:
+    def update_priorities(self, state: BufferState[Data], ids: ArrayLike, priorities: ArrayLike) -> BufferState[Data]:
         """Sets the priorities of the items that `ids` name; under `Uniform` the state is unchanged.
 
         Signs are dropped. NaN, infinity and the id of an item that has gone change nothing, so adding
         between `sample` and this call is safe. Of duplicate ids, the largest priority wins.
         """
-        arguments = self._accept_update(state, ids, priorities)
-        return state if state.sampler is None else self._update(state, *arguments)
+        self._check(state)
+        return updates.update_priorities(state, ids, priorities).apply(state)
 
-    def get(self, state: BufferState, ids: Any) -> BatchT:
+    def get(self, state: BufferState, ids: ArrayLike) -> BatchT:
         """The items that `ids` name, as one batch; not `valid` where one has gone.
 
         To update them in the same compiled step, pass the batch's own `ids`: that keeps the tree in place.
         """
         self._check(state)
-        return self._get(state, _accept_ids(ids))
+        return self._get(state, validate_ids(ids))
 
     def newest(self, state: BufferState, n: int) -> BatchT:
         """Each environment's newest `n` items, `[n]` or `[n, num_envs]`: oldest first, valid rows first."""
@@ -111,119 +148,104 @@ class Buffer(Core[BatchT]):
 
         For sequences and episodes that is their length times the store: prefer `history`.
         """
-        return self.newest(state, self._rows)
+        self._check(state)
+        return self._newest(state, n=state.store.ring.capacity)
 
     def size(self, state: BufferState) -> jax.Array:
         """How many items `sample` can return now, over all environments. It reads no stored data."""
         self._check(state)
-        return state._size()
+        return state.count_items()
 
     def can_sample(self, state: BufferState) -> jax.Array:
         """Whether `size` has reached `min_size`."""
         self._check(state)
-        return self._has_min_size(state)
+        return choices.has_min_size(state, self.min_size)
 
     def is_full(self, state: BufferState) -> jax.Array:
         """Whether every environment's next step may evict one."""
         self._check(state)
-        full: jax.Array = state.store.is_full()
-        return full
+        return state.store.is_full()
 
     def max_priority(self, state: BufferState) -> jax.Array:
         """The priority that a new item gets if none is given."""
         self._check(state)
         # A copy, which outlives a donation of the state.
-        return jnp.copy(self.sampler._max_priority(state.sampler))
+        return jnp.copy(state.sampler.default_priority())
 
-    def clear(self, state: BufferState) -> BufferState:
+    def clear(self, state: BufferState[Data]) -> BufferState[Data]:
         """Empties the buffer without rewriting the store. Earlier ids are stale and `max_priority` is 1.
 
         Open episodes go on: their frame stacks stay true, and none is offered whole without its start.
         """
         self._check(state)
-        return self._clear(state)
+        return appends.clear().apply(state)
 
-    def _spec(self, example: PyTree) -> PyTree:
-        """The shapes and dtypes to store."""
-        return spec_of("example", example)
+    @property
+    @abc.abstractmethod
+    def _rule(self) -> Rule:
+        """Which items the steps make."""
 
     @abc.abstractmethod
-    def _accept_data(self, spec: PyTree, data: PyTree, many: bool) -> tuple[PyTree, Shape]:
-        """The data in the dtypes of the store, and its leading axes."""
+    def _read(self, state: BufferState, chosen: choices.Chosen) -> BatchT:
+        """The batch with the chosen items' data, and whatever else it has."""
 
-    def _accept(
-        self, state: BufferState, data: PyTree, mask: Any, priorities: Any, *, many: bool
-    ) -> tuple[PyTree, Any, Any]:
-        """The checked arguments of `_write`."""
-        self._check(state)
-        data, leading = self._accept_data(state._spec(), data, many)
-        mask = validate_mask(mask, leading)
-        priorities = np.full(leading, np.nan, np.float32) if priorities is None else priorities
-        return data, mask, validate_array("priorities", priorities, leading, jnp.float32)
+    # A compiled method takes the buffer as a pytree, so it compiles once for all values of traceable settings.
 
-    def _accept_update(self, state: BufferState, ids: Any, priorities: Any) -> tuple[Any, Any]:
-        """The checked arguments of `_update`."""
-        self._check(state)
-        ids = _accept_ids(ids)
-        return ids, validate_array("priorities", priorities, ids.shape, jnp.float32)
+    @compiled
+    def _sample(
+        self,
+        state: BufferState,
+        key: jax.Array,
+        beta: Scalar | None,
+        recent: Count | None,
+        *,
+        shape: Shape,
+        replace: bool,
+        axis_name: AxisName,
+    ) -> BatchT:
+        beta = self.sampler._beta(beta)
+        chosen = choices.draw(
+            state, key, shape, min_size=self.min_size, beta=beta, replace=replace, recent=recent, axis_name=axis_name
+        )
+        return choices.ids_last(state, self._read(state, chosen))
 
-    def _check_settings(self, spare_rows: int = 0) -> None:
-        check_size("capacity", self.capacity)
-        check_count("min_size", self.min_size)
-        if not isinstance(self.sampler, Sampler):
-            raise TypeError(f"sampler: expected Uniform() or Prioritized(...), got {self.sampler!r}.")
-        check_slots("capacity", (self._rows + int(spare_rows)) * self._envs)
+    @compiled
+    def _get(self, state: BufferState, ids: jax.Array) -> BatchT:
+        return choices.ids_last(
+            state, self._read(state, choices.describe(state, state.offered.find(ids), self.sampler._beta(None)))
+        )
 
-    def _check_min_size(self) -> None:
-        """Comes last, as it needs every setting of the rule to be sound."""
-        most = self._rule.most_offered(self._rows) * self._envs
-        if is_concrete(self.min_size) and int(self.min_size) > most:
-            raise ValueError(
-                f"min_size: expected at most {most}, the items that this capacity can hold, got {self.min_size}. "
-                "The buffer could never be sampled."
-            )
+    @compiled
+    def _newest(self, state: BufferState, *, n: int) -> BatchT:
+        items = by_env(state, state.offered.keeping(n).first(n))
+        return choices.ids_last(state, self._read(state, choices.describe(state, items, self.sampler._beta(None))))
+
+    def _state_around(self, store: Entries | Steps, layout: Layout) -> BufferState:
+        items = Items.empty(self._rule, store.ring, layout)
+        sampler = self.sampler._init(items.ring(store.ring), self._rule.most_pending)
+        return BufferState(store, self._fixed_settings, items, sampler)
+
+    @property
+    def _fixed_settings(self) -> FixedSettings:
+        sampler = ("sampler", type(self.sampler).__name__), *self.sampler._fixed()
+        return ("buffer", type(self).__name__), *self._fixed(), *sampler
 
     def _check(self, state: BufferState) -> None:
         check_buffer_state(state, BufferState, self._fixed_settings)
         self.sampler._check_state(state.sampler)
 
-    def _require(self, state: BufferState, recent: Any, needed: int) -> None:
-        """Checks `recent`, and raises `NotEnoughData` if the counts are concrete and too low."""
-        if recent is not None:
-            check_count("recent", recent)
-        if not is_concrete(state, self.min_size) or not is_concrete(supply := self._supply(state, recent)):
-            return
-        size, drawable = map(int, supply)
-        if size < int(self.min_size):
-            remedy = "Add more steps, or ask can_sample first."
-            if state.store.is_full():
-                remedy += " It is full, so min_size may be out of reach: that counts items, and capacity steps."
-            raise NotEnoughData(
-                f"The buffer offers {size} items and sampling needs {self.min_size} (min_size). {remedy}"
-            )
-        if needed and not drawable:
-            raise NotEnoughData(
-                f"Of the buffer's {size} items 0 have a positive priority, and sampling needs 1. Use epsilon > 0."
-            )
-        if drawable < needed:
-            raise NotEnoughData(
-                f"There are {drawable} items to draw from, and a batch without replacement needs {needed}."
+    def _check_sampling(self, most_offered: int) -> None:
+        """Checks the settings that all buffers share, given how many items the capacity can hold."""
+        check_count("min_size", self.min_size)
+        if not isinstance(self.sampler, Sampler):
+            raise TypeError(f"sampler: expected Uniform() or Prioritized(...), got {self.sampler!r}.")
+        if is_concrete(self.min_size) and int(self.min_size) > most_offered:
+            raise ValueError(
+                f"min_size: expected at most {most_offered}, the items that this capacity can hold, got "
+                f"{self.min_size}. The buffer could never be sampled."
             )
 
 
-def batch_shape(batch_size: Any) -> Shape:
-    shape = tuple(batch_size) if isinstance(batch_size, tuple | list) else (batch_size,)
-    if len(shape) not in (1, 2):
-        raise ValueError(f"batch_size: expected an int or (num_batches, batch_size), got {batch_size!r}.")
-    for size in shape:
-        check_size("batch_size", size)
-    return tuple(map(int, shape))
-
-
-def _accept_ids(ids: Any) -> Any:
-    if isinstance(ids, Batch):
-        raise TypeError(f"ids: expected a batch's ids, got the whole {type(ids).__name__}. Pass batch.ids.")
-    ids = as_array("ids", ids)
-    if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"ids: expected the integer ids of a batch, got dtype {ids.dtype}. They precede priorities.")
-    return ids.astype(jnp.uint32)
+def by_env(state: BufferState, rows: PyTree) -> PyTree:
+    """Drops the second axis of `[n, E]` leaves for a buffer without `num_envs`."""
+    return rows if state.env_shape else jax.tree.map(lambda leaf: leaf[:, 0], rows)

@@ -4,19 +4,21 @@ import dataclasses
 from typing import Literal
 
 import jax
-import jax.numpy as jnp
 
+from jaxreplay.base.settings import check_choice, check_number, check_size
+from jaxreplay.base.step import Transition
+from jaxreplay.base.types import Count, Padding
 from jaxreplay.buffers.batch import Batch
-from jaxreplay.buffers.state import BufferState
+from jaxreplay.buffers.choices import Chosen
 from jaxreplay.buffers.stream import StreamBuffer
+from jaxreplay.items.rule import Rule
+from jaxreplay.reading.runs import read_runs
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.uniform import Uniform
-from jaxreplay.settings import check_choice, check_number, check_size
-from jaxreplay.storage.items import Rule
-from jaxreplay.storage.ring import Place
+from jaxreplay.states.kinds import BufferState
 
 
-class SequenceBatch(Batch):
+class SequenceBatch(Batch[Transition]):
     """Sequences: each leaf of `data` has a time axis after the batch's axes, and is zero past the end.
 
     Attributes:
@@ -41,12 +43,14 @@ class SequenceBuffer(StreamBuffer[SequenceBatch]):
             stream and run through episode ends, which the flags show.
         num_envs: The size of the data's leading axis, or None for one environment and no such axis.
         frame_stack: Above 1, single frames go in, and `obs` and `next_obs` come out as stacks of so many.
+        frame_padding: What stands in a stack for frames before the episode's start: "zeros", or with
+            "edge" its first frame. It acts when reading.
         compact: Store an `obs` only if it is not the previous `next_obs`, which halves their memory.
         sampler: `Uniform()` or `Prioritized(...)`.
         min_size: How many sequences, not steps, `sample` needs.
 
     Examples:
-        >>> from jaxreplay import Transition
+        >>> import jax.numpy as jnp
         >>> buffer = SequenceBuffer(8, 3, stride=2)
         >>> state = buffer.init(Transition(0, 0, 0.0, 0, terminated=False, truncated=None))
         >>> obs = jnp.arange(1, 5)
@@ -62,9 +66,10 @@ class SequenceBuffer(StreamBuffer[SequenceBatch]):
     boundary: Literal["pad", "inside", "cross"] = "pad"
     num_envs: int | None = None
     frame_stack: int = 1
+    frame_padding: Padding = "zeros"
     compact: bool = False
     sampler: Sampler = Uniform()
-    min_size: int | jax.Array = 1
+    min_size: Count = 1
 
     def __post_init__(self) -> None:
         check_size("stride", self.stride)
@@ -76,15 +81,6 @@ class SequenceBuffer(StreamBuffer[SequenceBatch]):
     def _rule(self) -> Rule:
         return Rule(self.length, self.stride, self.boundary)
 
-    def _complete(self, state: BufferState, first_step: Place, batch: Batch) -> SequenceBatch:
-        return read_sequences(state, first_step, batch)
-
-
-def read_sequences(state: BufferState, first_step: Place, batch: Batch) -> SequenceBatch:
-    steps, (length, _, boundary) = state.store, state.items.rule
-    if boundary == "pad":
-        window, lengths = steps.until_end(first_step, length)
-    else:
-        window, lengths = steps.ring.window(first_step, 0, length), first_step.valid.astype(jnp.int32) * length
-    fields = vars(batch) | {"data": steps.read(window, window)}
-    return SequenceBatch(**fields, mask=jnp.broadcast_to(window.valid, window.row.shape), lengths=lengths)
+    def _read(self, state: BufferState, chosen: Chosen) -> SequenceBatch:
+        read = read_runs(state.steps, chosen.start, self._stacking, self._rule)
+        return SequenceBatch(**vars(chosen.batch) | read._asdict())

@@ -1,38 +1,41 @@
 """What the buffers of consecutive steps share."""
 
-from typing import Any
+import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jaxreplay.base.indices import validate_ids, validate_offsets
+from jaxreplay.base.settings import Static, check_choice, check_size, compiled, env_shape
+from jaxreplay.base.step import Transition, step_spec
+from jaxreplay.base.types import ArrayLike, Data, Padding, PyTree
+from jaxreplay.buffers import choices
 from jaxreplay.buffers.batch import Batch
-from jaxreplay.buffers.core import BatchT
-from jaxreplay.buffers.protocol import Buffer
-from jaxreplay.buffers.state import BufferState
-from jaxreplay.settings import check_choice, check_size, compiled, env_shape
-from jaxreplay.storage.ring import Place
+from jaxreplay.buffers.protocol import BatchT, Buffer, by_env
+from jaxreplay.reading.around import Extent, extent
+from jaxreplay.reading.stacks import Stacking, read_steps
+from jaxreplay.reading.windows import Window, read_window
+from jaxreplay.states.kinds import BufferState
+from jaxreplay.storage.layout import Layout, for_platform
+from jaxreplay.storage.observations import Frames, Pairs
+from jaxreplay.storage.ring import Place, Ring, check_slots
 from jaxreplay.storage.steps import Steps
-from jaxreplay.transition import Transition
-from jaxreplay.validation import (
-    PyTree,
-    Shape,
-    as_array,
-    spec_of,
-    validate,
-    validate_flags,
-    validate_mask,
-)
+from jaxreplay.writing import appends, updates
 
 
-class StreamBuffer(Buffer[BatchT]):
+class StreamBuffer(Buffer[BatchT], free=("frame_padding",)):
     """A buffer that takes each environment's `Transition`s in order."""
 
     num_envs: int | None
     frame_stack: int
+    frame_padding: Padding
     compact: bool
 
-    def history(self, state: BufferState) -> Batch:
+    def init(self, example: Transition) -> BufferState[Transition]:
+        """An empty state for steps like `example`: one without batch axes, or its `ShapeDtypeStruct`s."""
+        return self._init(spec=Static.of(step_spec(example)), layout=for_platform())
+
+    def history(self, state: BufferState) -> Batch[Transition]:
         """Every held step, unfinished episodes included, with single frames and one-step rewards.
 
         The batch is `[rows]` or `[rows, num_envs]`, oldest first and valid rows first, and every valid
@@ -40,9 +43,9 @@ class StreamBuffer(Buffer[BatchT]):
         there; without one, the id matches no item and the other two are 0.
         """
         self._check(state)
-        return self._history(state)
+        return _history(state)
 
-    def end_episodes(self, state: BufferState, mask: Any = None) -> BufferState:
+    def end_episodes(self, state: BufferState[Data], mask: ArrayLike | None = None) -> BufferState[Data]:
         """Marks open episodes as truncated, after a reset by hand or a resume with fresh environments.
 
         Args:
@@ -50,115 +53,125 @@ class StreamBuffer(Buffer[BatchT]):
             mask: Which environments were reset; all by default.
         """
         self._check(state)
-        return self._end_episodes(state, self._accept_ends(mask))
+        return appends.end_episodes(state.env_shape, mask).apply(state)
 
-    def _accept_ends(self, mask: Any) -> Any:
-        return validate_mask(mask, self._env_shape)
+    def extent(self, state: BufferState, ids: ArrayLike) -> Extent:
+        """How many held steps of its episode lie on each side of each item's first step.
 
-    @compiled
-    def _history(self, state: BufferState) -> Batch:
-        step = state.store.ring.first(self._rows)
-        item = self._item_named_by(state, step)
-        batch = self._describe(state, item)[0].replace(
-            data=state.store.read(step, step, stacked=False),
-            weights=step.valid.astype(jnp.float32),
-            valid=step.valid,
-        )
-        by_env: Batch = self._by_env(self._annotate(batch))
-        return by_env
+        With `boundary="cross"` the stream counts as one episode that has not ended. Each row costs
+        at most log2(capacity) small reads, however long its episode is.
+        """
+        self._check(state)
+        return _extent(state, validate_ids(ids))
 
-    def _item_named_by(self, state: BufferState, step: Place) -> Place:
-        item = state.items.latest_started(state.store.ring, step)
-        return item.only(state.items.first_step(item).row == step.row)
+    def read(self, state: BufferState, ids: ArrayLike, offsets: range | ArrayLike, *, pad: Padding = "zeros") -> Window:
+        """The steps around items. It never shows another episode, an evicted step or an unwritten row.
 
-    def _annotate(self, history: Batch) -> Batch:
-        """Adds a buffer's own fields to a history of `[rows, E]`."""
-        return history
+        Args:
+            state: The buffer's state.
+            ids: Of any shape `[*B]`. For one whose item has gone, the mask is false and the data zero.
+            offsets: From each item's first step: a `range`, which adds an axis after `[*B]`, or an
+                integer array whose leading axes are `[*B]`.
+            pad: What stands for a step outside the item's `extent`: "zeros", or with "edge" the
+                nearest step inside. The mask is false there either way.
 
-    @compiled
-    def _end_episodes(self, state: BufferState, mask: jax.Array) -> BufferState:
-        ends = mask.reshape(1, self._envs)
-        state = state.replace(store=state.store.end_episodes(ends[0]))
-        no_priorities = jnp.full(ends.shape, jnp.nan, jnp.float32)
-        return self._offer(state, state.store.ring, jnp.zeros_like(ends), ends, no_priorities)
+        Examples:
+            >>> import jaxreplay as jxr
+            >>> buffer, obs = jxr.TransitionBuffer(8), jnp.array([1, 2, 3, 11])
+            >>> state = buffer.init(Transition(0, 0, 0.0, 0, terminated=False, truncated=None))
+            >>> state = buffer.extend(state, Transition(obs, obs, obs, obs + 1, terminated=obs == 3, truncated=None))
+            >>> window = buffer.read(state, buffer.newest(state, 2).ids, range(-1, 2))
+            >>> window.data.obs.tolist(), window.mask.tolist()
+            ([[2, 3, 0], [0, 11, 0]], [[True, True, False], [False, True, False]])
+        """
+        self._check(state)
+        check_choice("pad", pad, ("zeros", "edge"))
+        named = validate_ids(ids)
+        return _window(state, named, validate_offsets(offsets, named.shape), stacking=self._stacking, pad=pad)
+
+    def overwrite(
+        self,
+        state: BufferState[Data],
+        ids: ArrayLike,
+        *,
+        offsets: range | ArrayLike | None = None,
+        action: PyTree = None,
+        reward: ArrayLike | None = None,
+        extras: PyTree = None,
+        mask: ArrayLike | None = None,
+    ) -> BufferState[Data]:
+        """Replaces fields of the steps around items, in place. Ids and priorities stay as they are.
+
+        An id whose item has gone changes nothing, and nor does a step outside the item's `extent`.
+        Where rows name one step, the last wins whole.
+
+        Args:
+            state: The buffer's state.
+            ids: Of any shape `[*B]`.
+            offsets: As for `read`. None is each item's first step, and adds no axis.
+            action: With the leading axes that `read` would give. Any subtree that is None stays as it is.
+            reward: Likewise, of single steps.
+            extras: Likewise.
+            mask: False for what is to be left alone: with those leading axes, or `[*B]` for whole rows.
+        """
+        self._check(state)
+        write = updates.overwrite_steps(state, ids, offsets, mask, action=action, reward=reward, extras=extras)
+        return write.apply(state)
 
     @property
-    def _env_shape(self) -> Shape:
-        return env_shape(self.num_envs)
+    def _stacking(self) -> Stacking:
+        return Stacking(self.frame_stack, self.frame_padding)
 
     @property
-    def _room_per_step(self) -> int:
-        return 2 if self.compact else 1
+    def _grid(self) -> tuple[int, int]:
+        """The number of environments, and the capacity of each."""
+        envs = math.prod(env_shape(self.num_envs))
+        return envs, -(-self.capacity // envs)
+
+    @compiled
+    def _init(self, *, spec: Static, layout: Layout) -> BufferState:
+        ring = Ring.empty(*self._grid, lookback=self._stacking.lookback)
+        limit = self._rule.length if self._rule.splits else None
+        return self._state_around(Steps.empty(ring, spec.tree(), layout, compact=self.compact, limit=limit), layout)
 
     def _check_stream(self, length_name: str, length: int) -> None:
         """Checks the shared settings, and the one that bounds an item's steps."""
         self._drop_numpy_scalars()
-        env_shape(self.num_envs)
-        check_size("frame_stack", self.frame_stack)
+        for name, size in {"capacity": self.capacity, "frame_stack": self.frame_stack, length_name: length}.items():
+            check_size(name, size)
+        check_choice("frame_padding", self.frame_padding, ("zeros", "edge"))
         check_choice("compact", self.compact, (True, False))
-        check_size(length_name, length)
-        self._check_settings(spare_rows=(self.frame_stack - 1) * self._room_per_step)
-        if self._rows < (needed := int(length) * self._room_per_step):
+        (envs, rows), room = self._grid, (Frames if self.compact else Pairs).room_per_step
+        check_slots("capacity", (rows + self._stacking.lookback * room) * envs)
+        if rows < (needed := int(length) * room):
             raise ValueError(
-                f"capacity: {self.capacity} steps leave {self._rows} for each of {self._envs} environments, but "
+                f"capacity: {self.capacity} steps leave {rows} for each of {envs} environments, but "
                 f"{length_name}={length} needs {needed}{' with compact=True' * self.compact}. "
-                f"Raise capacity to {needed * self._envs} or more."
+                f"Raise capacity to {needed * envs} or more."
             )
-        self._check_min_size()
-
-    def _empty_store(self, spec: Transition) -> Steps:
-        return Steps.empty(self._envs, self._rows, self.frame_stack, self.compact, spec)
-
-    def _spec(self, example: PyTree) -> Transition:
-        _check_transition("example", example)
-        spec: Transition = spec_of("example", example)
-        for name in ("terminated", "truncated"):
-            flag = getattr(spec, name)
-            if (flag is not None or name == "terminated") and getattr(flag, "shape", None) != ():
-                raise ValueError(
-                    f"example.{name}: expected one flag of shape (), got {flag}. init takes one step "
-                    "of one environment, without batch axes, and agents share their episode's flags."
-                )
-        if not isinstance(spec.reward, jax.ShapeDtypeStruct):
-            raise TypeError(f"example.reward: expected one array, got {spec.reward}. Stack several on a last axis.")
-        jax.eval_shape(lambda next_obs: validate("example.next_obs", next_obs, spec.obs), spec.next_obs)
-        floating = jnp.issubdtype(spec.reward.dtype, jnp.floating)
-        return spec if floating else spec.replace(reward=jax.ShapeDtypeStruct(spec.reward.shape, jnp.float32))
-
-    def _accept_data(self, spec: Transition, data: PyTree, many: bool) -> tuple[Transition, Shape]:
-        _check_transition("data", data)
-        leading = as_array("data.terminated", data.terminated).shape
-        if leading[many:] != self._env_shape or len(leading) < many:
-            expected = ", ".join(["T"] * many + [str(n) for n in self._env_shape])
-            raise ValueError(
-                f"data.terminated: expected shape [{expected}] for num_envs={self.num_envs}, got shape {leading}. "
-                "add takes one step of each environment, and extend many along a leading time axis."
-            )
-        never = np.zeros(leading, bool)
-        fields = {
-            name: validate(f"data.{name}", getattr(data, name), getattr(spec, name), leading)
-            for name in ("obs", "action", "next_obs", "extras")
-        }
-        return Transition(
-            reward=validate("data.reward", as_array("data.reward", data.reward), spec.reward, leading),
-            terminated=validate_flags("data.terminated", data.terminated, leading),
-            truncated=validate_flags("data.truncated", never if data.truncated is None else data.truncated, leading),
-            **fields,
-        ), leading
-
-    def _store(self, state: BufferState, data: Transition, mask: jax.Array) -> tuple[BufferState, jax.Array]:
-        store = state.store.write(data, mask, split=jnp.zeros_like(mask))
-        return state.replace(store=store), episode_ends(data, mask)
+        self._check_sampling(self._rule.most_offered(rows) * envs)
 
 
-def episode_ends(data: Transition, mask: jax.Array) -> jax.Array:
-    ends: jax.Array = mask & (data.terminated | data.truncated)
-    return ends
+def describe_history(state: BufferState, step: Place, item: Place) -> Batch[Transition]:
+    """Single steps of weight 1, each under the id, probability and priority of an item."""
+    data, weights = read_steps(state.steps, step, Stacking()), step.valid.astype(jnp.float32)
+    return choices.describe(state, item, 1.0).batch.replace(data=data, weights=weights, valid=step.valid)
 
 
-def _check_transition(name: str, value: Any) -> None:
-    if not isinstance(value, Transition):
-        raise TypeError(
-            f"{name}: expected a Transition, got {type(value).__name__}. Wrap the step in jaxreplay.Transition, "
-            "or use an ItemBuffer for any other pytree."
-        )
+@compiled
+def _history(state: BufferState) -> Batch[Transition]:
+    step = state.steps.ring.first(state.steps.ring.capacity)
+    item = state.items.latest_started(state.steps.ring, step)
+    starting_there = item.only(state.items.first_step(item).row == step.row)
+    history: Batch[Transition] = by_env(state, describe_history(state, step, starting_there))
+    return history
+
+
+@compiled
+def _extent(state: BufferState, ids: jax.Array) -> Extent:
+    return extent(state.steps, state.first_steps(ids), cross=state.items.rule.crosses)
+
+
+@compiled
+def _window(state: BufferState, ids: jax.Array, offsets: jax.Array, *, stacking: Stacking, pad: Padding) -> Window:
+    return read_window(state.steps, state.first_steps(ids), offsets, stacking, cross=state.items.rule.crosses, pad=pad)

@@ -1,1 +1,1 @@
-"""All that is impure or needs an optional package."""
+"""Adapters for other libraries. Each module here is public, and needs its library."""

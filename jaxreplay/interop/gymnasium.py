@@ -11,10 +11,11 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from jaxreplay.settings import env_shape
+from jaxreplay.base.settings import env_shape
+from jaxreplay.base.step import Transition
+from jaxreplay.base.types import PyTree
+from jaxreplay.base.validation import spec_of, validate_array
 from jaxreplay.transforms.spaces import Box, Discrete
-from jaxreplay.transition import Transition
-from jaxreplay.validation import PyTree, spec_of, validate_array
 
 __all__ = ["GymnasiumEnv", "GymnasiumStep", "to_space"]
 

@@ -6,10 +6,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.node import Node
-from jaxreplay.settings import Settings, env_shape
-from jaxreplay.transition import Transition
-from jaxreplay.validation import PyTree, check_key, spec_of
+from jaxreplay.base.node import Node
+from jaxreplay.base.settings import Settings, env_shape
+from jaxreplay.base.step import Transition
+from jaxreplay.base.types import PyTree
+from jaxreplay.base.validation import check_key, spec_of
 
 __all__ = ["GymnaxEnv", "GymnaxState", "to_transition"]
 

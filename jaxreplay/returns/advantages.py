@@ -7,10 +7,11 @@ is an *end* if it is terminated, truncated, the last one, or followed by a maske
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.node import Node
+from jaxreplay.base.node import Node
+from jaxreplay.base.settings import Scalar
+from jaxreplay.base.types import ArrayLike
 from jaxreplay.returns.recurrence import accumulate
-from jaxreplay.returns.steps import ArrayLike, Steps, along_time, evaluate
-from jaxreplay.settings import Scalar
+from jaxreplay.returns.trajectory import Trajectory, along_time, evaluate
 
 
 class Estimate(Node):
@@ -50,7 +51,7 @@ def gae(
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
         terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
         truncated: Ends an episode and keeps the bootstrap. Shaped like `terminated`; None means never.
-        gamma: The discount: a scalar in `[0, 1]`, or shaped like `terminated`.
+        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `terminated`.
         lam: The trace decay: a scalar in `[0, 1]`, or shaped like `terminated`.
         mask: Shaped like `terminated`. A false row gives 0, is never read and truncates the one before it.
         time_axis: Required when `rewards` has more than one axis.
@@ -81,8 +82,8 @@ def gae(
     )
 
 
-def _gae(steps: Steps) -> Estimate:
-    def terms(row: Steps) -> tuple[jax.Array, jax.Array]:
+def _gae(steps: Trajectory) -> Estimate:
+    def terms(row: Trajectory) -> tuple[jax.Array, jax.Array]:
         return row.bootstrap(row.next_values) - row.values, row.inside(row.gamma) * row.inside(row.lam)
 
     advantages = accumulate(terms, steps)
@@ -101,14 +102,14 @@ def td_advantage(
 ) -> Estimate:
     """The one-step target `r + d V'`, and the TD error `r + d V' - V` as the advantage.
 
-    Steps stand alone, so there is no time axis, and a truncation changes nothing.
+    Trajectory stand alone, so there is no time axis, and a truncation changes nothing.
 
     Args:
         rewards: Any shape.
         values: The value of each step's `obs`, shaped like `rewards`.
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
         terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
-        gamma: The discount: a scalar in `[0, 1]`, or shaped like `terminated`.
+        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `terminated`.
         mask: Shaped like `terminated`. A false row gives 0 and is never read.
         stop_gradient: Whether the result is a constant under differentiation.
 
@@ -134,7 +135,7 @@ def td_advantage(
     )
 
 
-def _td_advantage(steps: Steps) -> Estimate:
+def _td_advantage(steps: Trajectory) -> Estimate:
     targets = steps.bootstrap(steps.next_values)
     return Estimate(targets, targets - steps.values)
 
@@ -162,7 +163,7 @@ def monte_carlo_advantage(
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
         terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
         truncated: Ends an episode and keeps the bootstrap. Shaped like `terminated`; None means never.
-        gamma: The discount: a scalar in `[0, 1]`, or shaped like `terminated`.
+        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `terminated`.
         mask: Shaped like `terminated`. A false row gives 0, is never read and truncates the one before it.
         time_axis: Required when `rewards` has more than one axis.
         stop_gradient: Whether the result is a constant under differentiation.
@@ -191,8 +192,8 @@ def monte_carlo_advantage(
     )
 
 
-def _monte_carlo_advantage(steps: Steps) -> Estimate:
-    def terms(row: Steps) -> tuple[jax.Array, jax.Array]:
+def _monte_carlo_advantage(steps: Trajectory) -> Estimate:
+    def terms(row: Trajectory) -> tuple[jax.Array, jax.Array]:
         return row.bootstrap(jnp.where(row.ends, row.next_values, 0)), row.inside(row.gamma)
 
     targets = accumulate(terms, steps)
@@ -231,7 +232,7 @@ def vtrace(
         ratios: `pi / mu` of each step's own action, not its log. Shaped like `rewards` or `terminated`.
         terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
         truncated: Ends an episode and keeps the bootstrap. Shaped like `terminated`; None means never.
-        gamma: The discount: a scalar in `[0, 1]`, or shaped like `terminated`.
+        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `terminated`.
         lam: The trace decay: a scalar in `[0, 1]`, or shaped like `terminated`.
         rho_clip: The largest ratio that weights a TD error in the targets; it may be infinite.
         pg_rho_clip: The same for the advantages.
@@ -267,8 +268,8 @@ def vtrace(
     )
 
 
-def _vtrace(steps: Steps) -> Estimate:
-    def terms(row: Steps) -> tuple[jax.Array, jax.Array]:
+def _vtrace(steps: Trajectory) -> Estimate:
+    def terms(row: Trajectory) -> tuple[jax.Array, jax.Array]:
         error = jnp.minimum(row.rho_clip, row.ratios) * (row.bootstrap(row.next_values) - row.values)
         return error, row.inside(row.gamma) * row.inside(row.lam) * jnp.minimum(1, row.ratios)
 

@@ -12,19 +12,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.loops import repeat, varying_like
-from jaxreplay.returns.steps import Steps
+from jaxreplay.base.loops import repeat, varying_like
+from jaxreplay.returns.trajectory import Trajectory
 
-Terms = Callable[[Steps], tuple[jax.Array, jax.Array]]
+Terms = Callable[[Trajectory], tuple[jax.Array, jax.Array]]
 """Gives `offset` and a `factor` that is 0 at the ends. Elementwise: it takes one row or all."""
 
 
-def accumulate(terms: Terms, steps: Steps) -> jax.Array:
+def accumulate(terms: Terms, steps: Trajectory) -> jax.Array:
     """Solves the recurrence, in the form that suits the platform."""
     length, size = len(steps.rewards), steps.rewards.size
     if length < 2:
         return terms(steps)[0]
-    on_cpu: Callable[[Steps], jax.Array] = functools.partial(by_scan, terms)
+    on_cpu: Callable[[Trajectory], jax.Array] = functools.partial(by_scan, terms)
     # With wide rows that outgrow its cache, a CPU waits for memory rather than for the previous row.
     if size >= max(2**18, 128 * length):
         on_cpu = _with_derivative_of(on_cpu, functools.partial(in_place, terms))
@@ -32,10 +32,10 @@ def accumulate(terms: Terms, steps: Steps) -> jax.Array:
     return result
 
 
-def by_scan(terms: Terms, steps: Steps) -> jax.Array:
+def by_scan(terms: Terms, steps: Trajectory) -> jax.Array:
     """One trip a row, with all the arithmetic inside it, so that no intermediate array is written."""
 
-    def step(following: jax.Array, sliced: Steps) -> tuple[jax.Array, jax.Array]:
+    def step(following: jax.Array, sliced: Trajectory) -> tuple[jax.Array, jax.Array]:
         row = jax.tree.map(lambda whole, part: whole if part is None else part, steps, sliced)
         offset, factor = terms(row)
         x = offset + factor * row.inside(following)
@@ -46,7 +46,7 @@ def by_scan(terms: Terms, steps: Steps) -> jax.Array:
     return jax.lax.scan(step, zeros, arrays, reverse=True)[1]
 
 
-def in_place(terms: Terms, steps: Steps) -> jax.Array:
+def in_place(terms: Terms, steps: Trajectory) -> jax.Array:
     """Writes all offsets in one forward pass, then adds each row to the one before it.
 
     That leaves few arrays to the loop, which walks against the direction of prefetching. It does
@@ -63,7 +63,7 @@ def in_place(terms: Terms, steps: Steps) -> jax.Array:
     return repeat(len(steps.rewards) - 1, step, terms(steps)[0], steps)
 
 
-def by_doubling(terms: Terms, steps: Steps) -> jax.Array:
+def by_doubling(terms: Terms, steps: Trajectory) -> jax.Array:
     """log2(T) trips over the whole array, for accelerators, where a trip costs more than its work.
 
     It is a loop because `lax.associative_scan` unrolls, and so compiles for longer as T grows.
@@ -76,7 +76,7 @@ def by_doubling(terms: Terms, steps: Steps) -> jax.Array:
     return jax.lax.scan(step, spans, _doublings(len(steps.rewards)))[0].offset
 
 
-def accumulate_window(steps: Steps, last: jax.Array) -> jax.Array:
+def accumulate_window(steps: Trajectory, last: jax.Array) -> jax.Array:
     """The discounted sum of `steps.window - 1` rewards and then `last`, which an end brings forward.
 
     Spans of 1, 2, 4, ... steps are built by doubling, and one is put in front of `last` for each

@@ -3,8 +3,9 @@
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.base.types import ArrayLike
 from jaxreplay.returns.recurrence import accumulate, accumulate_window
-from jaxreplay.returns.steps import ArrayLike, Steps, along_time
+from jaxreplay.returns.trajectory import Trajectory, along_time
 
 
 def discounted_returns(
@@ -24,7 +25,7 @@ def discounted_returns(
     Args:
         rewards: `[T]`, or any shape with time on `time_axis`.
         done: True on an episode's last step. Shaped like `rewards`, whose trailing axes it may lack.
-        gamma: The discount: a scalar in `[0, 1]`, or shaped like `done`.
+        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `done`.
         horizon: The most rewards in one sum, at least 1; it may be traced. None sets no limit.
         mask: Shaped like `done`. A false row gives 0, is never read and ends the episode before it.
         time_axis: Required when `rewards` has more than one axis.
@@ -51,7 +52,7 @@ def discounted_returns(
     )
 
 
-def _discounted_returns(steps: Steps) -> jax.Array:
+def _discounted_returns(steps: Trajectory) -> jax.Array:
     if steps.window is not None:
         return accumulate_window(steps, steps.rewards)
     return accumulate(lambda row: (row.rewards, row.inside(row.gamma)), steps)
@@ -81,8 +82,8 @@ def episode_totals(
     return along_time(_episode_totals, time_axis, False, rewards=rewards, done=done, gamma=1, mask=mask)
 
 
-def _episode_totals(steps: Steps) -> jax.Array:
+def _episode_totals(steps: Trajectory) -> jax.Array:
     # An episode's first return is its total. Summing that alone, with time reversed, copies it exactly.
     starts = jnp.roll(steps.ends, 1, axis=0)
     totals = jnp.where(starts, _discounted_returns(steps), 0)
-    return _discounted_returns(Steps(totals[::-1], starts[::-1], gamma=steps.gamma))[::-1]
+    return _discounted_returns(Trajectory(totals[::-1], starts[::-1], gamma=steps.gamma))[::-1]

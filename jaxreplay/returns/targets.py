@@ -7,8 +7,9 @@ is terminated, truncated, the last one, or followed by a masked one.
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.base.types import ArrayLike
 from jaxreplay.returns.recurrence import accumulate, accumulate_window
-from jaxreplay.returns.steps import ArrayLike, Steps, along_time
+from jaxreplay.returns.trajectory import Trajectory, along_time
 
 
 def lambda_returns(
@@ -32,7 +33,7 @@ def lambda_returns(
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
         terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
         truncated: Ends an episode and keeps the bootstrap. Shaped like `terminated`; None means never.
-        gamma: The discount: a scalar in `[0, 1]`, or shaped like `terminated`.
+        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `terminated`.
         lam: The trace decay: a scalar in `[0, 1]`, or shaped like `terminated`.
         mask: Shaped like `terminated`. A false row gives 0, is never read and truncates the one before it.
         time_axis: Required when `rewards` has more than one axis.
@@ -61,8 +62,8 @@ def lambda_returns(
     )
 
 
-def _lambda_returns(steps: Steps) -> jax.Array:
-    def terms(row: Steps) -> tuple[jax.Array, jax.Array]:
+def _lambda_returns(steps: Trajectory) -> jax.Array:
+    def terms(row: Trajectory) -> tuple[jax.Array, jax.Array]:
         lam = row.inside(row.lam)
         next_values = jnp.where(row.terminated, 0, row.next_values)
         return row.bootstrap((1 - lam) * next_values), row.inside(row.gamma) * lam
@@ -92,7 +93,7 @@ def n_step_returns(
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
         terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
         truncated: Ends an episode and keeps the bootstrap. Shaped like `terminated`; None means never.
-        gamma: The discount: a scalar in `[0, 1]`, or shaped like `terminated`.
+        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `terminated`.
         n: The most rewards in one sum, at least 1. It may be traced, and may exceed T.
         mask: Shaped like `terminated`. A false row gives 0, is never read and truncates the one before it.
         time_axis: Required when `rewards` has more than one axis.
@@ -121,7 +122,7 @@ def n_step_returns(
     )
 
 
-def _n_step_returns(steps: Steps) -> jax.Array:
+def _n_step_returns(steps: Trajectory) -> jax.Array:
     return accumulate_window(steps, steps.bootstrap(steps.next_values))
 
 
@@ -151,7 +152,7 @@ def retrace(
         next_ratios: `pi / mu` of the action taken at `next_obs`. Shaped like `rewards` or `terminated`.
         terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
         truncated: Ends an episode and keeps the bootstrap. Shaped like `terminated`; None means never.
-        gamma: The discount: a scalar in `[0, 1]`, or shaped like `terminated`.
+        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `terminated`.
         lam: The trace decay: a scalar in `[0, 1]`, or shaped like `terminated`.
         mask: Shaped like `terminated`. A false row gives 0, is never read and truncates the one before it.
         time_axis: Required when `rewards` has more than one axis.
@@ -182,8 +183,8 @@ def retrace(
     )
 
 
-def _retrace(steps: Steps) -> jax.Array:
-    def terms(row: Steps) -> tuple[jax.Array, jax.Array]:
+def _retrace(steps: Trajectory) -> jax.Array:
+    def terms(row: Trajectory) -> tuple[jax.Array, jax.Array]:
         trace = row.inside(row.lam) * jnp.minimum(1, row.inside(row.ratios))
         return row.bootstrap(row.next_values - trace * row.inside(row.next_q)), row.inside(row.gamma) * trace
 

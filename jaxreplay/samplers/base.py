@@ -1,14 +1,15 @@
 """What a buffer asks of a sampler. Private: samplers are not an extension point."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 
-from jaxreplay.settings import Scalar, Settings
-from jaxreplay.storage.items import Change
+from jaxreplay.base.node import Node
+from jaxreplay.base.settings import Scalar, Settings
+from jaxreplay.base.types import Count, Shape
+from jaxreplay.items.offers import Change
 from jaxreplay.storage.ring import Place, Ring
-from jaxreplay.validation import Shape
 
 
 class Chances(NamedTuple):
@@ -20,45 +21,56 @@ class Chances(NamedTuple):
     priorities: jax.Array
 
 
-class Sampler(Settings, abc.ABC):
-    """Chooses among the items that a ring holds. `state` is the sampler's own part of a buffer's state."""
+class SamplerState(Node, abc.ABC):
+    """A sampler's part of a buffer's state. It chooses among the items that `ring` holds.
+
+    The defaults are those of a sampler that keeps nothing.
+    """
 
     @abc.abstractmethod
-    def _init(self, ring: Ring, most_pending: int) -> Any: ...
-
-    @abc.abstractmethod
-    def _draw(self, state: Any, ring: Ring, key: jax.Array, shape: Shape, replace: bool) -> Place:
+    def draw(self, ring: Ring, key: jax.Array, shape: Shape, replace: bool) -> Place:
         """Chooses `shape` items, the last axis being one batch. Called also when there are too few."""
 
     @abc.abstractmethod
-    def _chances(self, state: Any, ring: Ring, place: Place) -> Chances: ...
+    def chances(self, ring: Ring, place: Place) -> Chances: ...
 
     @abc.abstractmethod
-    def _drawable(self, state: Any, ring: Ring) -> jax.Array:
+    def drawable(self, ring: Ring) -> jax.Array:
         """How many items a draw chooses among: 0 if none has any chance."""
 
     @abc.abstractmethod
-    def _max_priority(self, state: Any) -> jax.Array: ...
+    def default_priority(self) -> jax.Array: ...
+
+    @property
+    def follows_in_bulk(self) -> bool:
+        """Whether `follow` is right for a change of several steps."""
+        return True
+
+    def follow(self, change: Change, priorities: jax.Array) -> Self:
+        """Takes note of a write. `priorities` is `[T, E]`, NaN where none was given."""
+        return self
+
+    def clear(self) -> Self:
+        return self
+
+    def records(self, ring: Ring) -> dict[str, jax.Array]:
+        return {}
+
+    def with_records(self, ring: Ring, records: dict[str, jax.Array]) -> Self:
+        return self
+
+
+class Sampler(Settings, abc.ABC):
+    """A sampler's settings. Writes need none of them, since `_init` puts what they need in the state."""
+
+    @abc.abstractmethod
+    def _init(self, ring: Ring, most_pending: int) -> SamplerState: ...
 
     @abc.abstractmethod
     def _beta(self, override: Scalar | None) -> Scalar: ...
 
-    def _check_state(self, state: Any) -> None:
+    def _check_state(self, state: SamplerState) -> None:
         """Raises if the state was made by a sampler that differs in a traceable setting."""
 
-    def _check_options(self, replace: bool, recent: Any) -> None:
+    def _check_options(self, replace: bool, recent: Count | None) -> None:
         """Raises for options of `sample` that this sampler lacks."""
-
-    def _follows_in_bulk(self) -> bool:
-        """Whether `_follow` is right for a change of several steps."""
-        return True
-
-    def _follow(self, state: Any, change: Change, priorities: jax.Array) -> Any:
-        """Takes note of a write. `priorities` is `[T, E]`, NaN where none was given."""
-        return state
-
-    def _update(self, state: Any, ring: Ring, place: Place, priorities: jax.Array) -> Any:
-        return state
-
-    def _clear(self, state: Any) -> Any:
-        return state

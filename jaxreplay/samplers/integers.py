@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.loops import repeat
-from jaxreplay.validation import Shape
+from jaxreplay.base.loops import repeat
+from jaxreplay.base.types import Shape
 
 
 def below(key: jax.Array, bound: jax.Array, shape: Shape) -> jax.Array:

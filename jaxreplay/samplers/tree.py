@@ -4,16 +4,17 @@ The children of a level's node i are nodes 4i to 4i + 3 of the level below. Pare
 their children, so they never drift. They hold means rather than sums, so they never overflow.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.loops import repeat, repeat_briefly, varying_like
-from jaxreplay.node import Node, static
+from jaxreplay.base.loops import repeat, repeat_briefly, varying_like
+from jaxreplay.base.node import Node, static
 
 Combine = Callable[[jax.Array], jax.Array]
 
@@ -40,16 +41,13 @@ class Tree(Node):
         nodes, root = (jnp.full(shape, padding, jnp.float32) for shape in (_offsets(slots)[-1], ()))
         return cls(nodes, root, slots, padding, combine)
 
-    @classmethod
-    def grown_from(cls, leaves: jax.Array, padding: float, combine: Combine) -> Self:
-        """The tree over `[..., slots]` leaves, bit for bit as repairs would have left it."""
-        leading, levels = leaves.shape[:-1], []
-        level = leaves
-        for width in np.diff(_offsets(leaves.shape[-1])).tolist():
-            widths = [(0, 0)] * len(leading) + [(0, width - level.shape[-1])]
-            levels.append(jnp.pad(level, widths, constant_values=padding))
-            level = combine(levels[-1].reshape(*leading, width // 4, 4))
-        return cls(jnp.concatenate(levels, -1), levels[-1][..., 0], leaves.shape[-1], padding, combine)
+    def grown_from(self, leaves: jax.Array) -> Self:
+        """A tree of this kind over `[slots]` leaves, bit for bit as repairs would have left it."""
+        level, levels = leaves, []
+        for width in np.diff(_offsets(self.slots)).tolist():
+            levels.append(jnp.pad(level, (0, width - len(level)), constant_values=self.padding))
+            level = self.combine(levels[-1].reshape(width // 4, 4))
+        return self.replace(nodes=jnp.concatenate(levels), root=levels[-1][0])
 
     @property
     def depth(self) -> int:
@@ -57,9 +55,6 @@ class Tree(Node):
 
     def cleared(self) -> Self:
         return self.replace(nodes=jnp.full_like(self.nodes, self.padding), root=jnp.full_like(self.root, self.padding))
-
-    def all_leaves(self) -> jax.Array:
-        return self.nodes[..., : self.slots]
 
     def leaves(self, slot: jax.Array) -> jax.Array:
         return self.nodes.at[slot.astype(jnp.uint32)].get(mode="promise_in_bounds")
@@ -87,7 +82,7 @@ class Tree(Node):
 
         def lift(nodes: jax.Array, level: jax.Array, slot: jax.Array) -> tuple[jax.Array, jax.Array]:
             parent = slot >> 2 * level + 2
-            values = self.combine(_rows(nodes, offsets[level], parent, 4))
+            values = self.combine(_slices(nodes, offsets[level] + 4 * parent, 4))
             return nodes.at[offsets[level + 1] + parent].set(values, mode="promise_in_bounds"), values
 
         *lower, slot = slots
@@ -104,7 +99,7 @@ class Tree(Node):
         for level in range(0, self.depth, 3):
             span = min(3, self.depth - level)
             top = slots[min(level + span, len(slots)) - 1] >> 2 * (level + span)
-            values, writes = _rows(nodes, offsets[level], top, 4**span), []
+            values, writes = _elements(nodes, offsets[level] + 4**span * top, 4**span), []
             for above in range(level + 1, level + span + 1):
                 values = self.combine(values.reshape(len(top), -1, 4))
                 within = np.arange(values.shape[1], dtype=np.uint32)[None]
@@ -129,7 +124,7 @@ class Tree(Node):
 
         def step(i: jax.Array, walk: Walk) -> Walk:
             node, low, high = walk
-            a, b, c, d = jnp.unstack(_rows(self.nodes, offsets[self.depth - 1 - i], node, 4) * 0.25, axis=-1)
+            a, b, c, d = jnp.unstack(_children(self.nodes, offsets[self.depth - 1 - i] + 4 * node) * 0.25, axis=-1)
             total = (a + b) + (c + d)
             low, high = low * total, high * total
             target = low + draws[i] * (high - low)
@@ -155,6 +150,21 @@ def _offsets(slots: int) -> list[int]:
     return [0, *itertools.accumulate(-(-width // 64) * 64 for width in widths)]
 
 
-def _rows(nodes: jax.Array, offset: Any, index: jax.Array, width: int) -> jax.Array:
-    """Rows of `width` nodes, of the level that starts at `offset`."""
-    return nodes.reshape(-1, width).at[offset // width + index].get(mode="promise_in_bounds")
+def _children(nodes: jax.Array, first: jax.Array) -> jax.Array:
+    """The four nodes from each `first` on. `nodes.reshape(-1, 4)` would be a copy of them all on a TPU."""
+    children: jax.Array = jax.lax.platform_dependent(
+        nodes, first, cpu=functools.partial(_slices, width=4), default=functools.partial(_elements, width=4)
+    )
+    return children
+
+
+def _slices(nodes: jax.Array, first: jax.Array, width: int) -> jax.Array:
+    """`[..., width]` nodes as one slice for each `first`, which is quickest on a CPU."""
+    axes = jax.lax.GatherDimensionNumbers(offset_dims=(first.ndim,), collapsed_slice_dims=(), start_index_map=(0,))
+    return jax.lax.gather(nodes, first[..., None], axes, (width,), mode="promise_in_bounds")
+
+
+def _elements(nodes: jax.Array, first: jax.Array, width: int) -> jax.Array:
+    """The same by a plain gather."""
+    within = jax.lax.broadcasted_iota(jnp.uint32, (*first.shape, width), first.ndim)
+    return nodes.at[first[..., None] + within].get(mode="promise_in_bounds")

@@ -6,12 +6,12 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.loops import count_leading, read_first
-from jaxreplay.samplers.base import Chances, Sampler
+from jaxreplay.base.loops import count_leading, read_first
+from jaxreplay.base.settings import Scalar
+from jaxreplay.base.types import Shape
+from jaxreplay.samplers.base import Chances, Sampler, SamplerState
 from jaxreplay.samplers.integers import below, distinct_below
-from jaxreplay.settings import Scalar
 from jaxreplay.storage.ring import Place, Ring
-from jaxreplay.validation import Shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,32 +29,49 @@ class Uniform(Sampler):
         [3, 4, 5]
     """
 
-    def _init(self, ring: Ring, most_pending: int) -> None:
-        return None
+    def _init(self, ring: Ring, most_pending: int) -> "Alike":
+        return ALIKE
 
-    def _draw(self, state: None, ring: Ring, key: jax.Array, shape: Shape, replace: bool) -> Place:
-        if replace:
-            rank = below(key, ring.size, shape)
-        else:
-            # As many batches as there are items for are distinct together.
-            run = jnp.maximum(ring.size // shape[-1], 1) * shape[-1]
-            rank = distinct_below(key, ring.size, math.prod(shape), run).reshape(shape)
-        through = jnp.cumsum(ring.count, dtype=jnp.int32)
-        env = count_leading(lambda env: through[env] <= rank, len(through) - 1, rank, through)
-        row = ring.shift(ring.head[env], jnp.minimum(rank - through[env], 0))
-        _, row = read_first(lambda _: (), row, ())  # computed once, rather than in each of the batch's fields
-        return Place(row, env, jnp.broadcast_to(ring.size > 0, shape))
+    def _beta(self, override: Scalar | None) -> Scalar:
+        return 1.0
 
-    def _chances(self, state: None, ring: Ring, place: Place) -> Chances:
+
+class Alike(SamplerState):
+    """The state of `Uniform`, which has no leaves.
+
+    A draw is a *number* below the count of all items, which are numbered environment after environment.
+    """
+
+    def draw(self, ring: Ring, key: jax.Array, shape: Shape, replace: bool) -> Place:
+        number = below(key, ring.size, shape) if replace else _distinct_numbers(key, ring.size, shape)
+        return _item_numbered(ring, number)
+
+    def chances(self, ring: Ring, place: Place) -> Chances:
         ones = jnp.ones(place.row.shape, jnp.float32)
         size = jnp.maximum(ring.size, 1).astype(jnp.float32)
         return Chances(place, ones / size, -jnp.log(size), ones)
 
-    def _drawable(self, state: None, ring: Ring) -> jax.Array:
+    def drawable(self, ring: Ring) -> jax.Array:
         return ring.size
 
-    def _max_priority(self, state: None) -> jax.Array:
+    def default_priority(self) -> jax.Array:
         return jnp.ones((), jnp.float32)
 
-    def _beta(self, override: Scalar | None) -> Scalar:
-        return 1.0
+
+ALIKE = Alike()  # type: ignore[no-untyped-call]  # mypy gives a dataclass without fields no constructor
+
+
+def _distinct_numbers(key: jax.Array, size: jax.Array, shape: Shape) -> jax.Array:
+    """As many whole batches as there are items for are distinct together, and then the next so many."""
+    together = jnp.maximum(size // shape[-1], 1) * shape[-1]
+    return distinct_below(key, size, math.prod(shape), together).reshape(shape)
+
+
+def _item_numbered(ring: Ring, number: jax.Array) -> Place:
+    # Environment e has the numbers from `stops[e - 1]` to just below `stops[e]`, and its newest has the last.
+    stops = jnp.cumsum(ring.count, dtype=jnp.int32)
+    env = count_leading(lambda env: stops[env] <= number, ring.num_envs - 1, number, stops)
+    from_head = jnp.minimum(number - stops[env], 0)  # negative, unless there are too few items
+    row = ring.shift(ring.head[env], from_head)
+    _, row = read_first(lambda _: (), row, ())  # computed once, rather than in each of the batch's fields
+    return Place(row, env, jnp.broadcast_to(ring.size > 0, number.shape))

@@ -1,1 +1,1 @@
-"""Where steps are kept and which items they make. Nothing here chooses what to sample."""
+"""Where data is kept: rings, tables and the stores made of them. Nothing here knows of items or sampling."""

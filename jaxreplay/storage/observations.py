@@ -1,16 +1,18 @@
 """Two ways to keep a step's `obs` and `next_obs`: side by side, or shared with the neighbouring steps."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.loops import read_first
-from jaxreplay.node import Node
-from jaxreplay.numerics import running_count, running_max_from, widen
+from jaxreplay.base.loops import read_first
+from jaxreplay.base.node import Node
+from jaxreplay.base.numerics import running_count, running_max_from, widen
+from jaxreplay.base.types import PyTree
+from jaxreplay.storage.bits import differ
+from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import Place, Ring
-from jaxreplay.storage.table import Table
-from jaxreplay.validation import PyTree
+from jaxreplay.storage.table import Held, Table
 
 
 class Pairs(Node):
@@ -19,25 +21,26 @@ class Pairs(Node):
     obs: Table
     next_obs: Table
 
+    room_per_step: ClassVar[int] = 1
+
     @classmethod
-    def empty(cls, steps: Ring, spec: PyTree) -> Self:
-        return cls(Table.empty(steps, spec), Table.empty(steps, spec))
+    def empty(cls, steps: Ring, spec: PyTree, layout: Layout) -> Self:
+        return cls(Table.empty(steps, spec, layout), Table.empty(steps, spec, layout))
 
     def write(self, steps: Ring, place: Place, obs: PyTree, next_obs: PyTree) -> tuple[Self, Ring]:
         """Stores the steps that `steps` has just taken. Returns that ring too, less any that no longer fit."""
-        index = steps.index(place)
-        return type(self)(self.obs.write(index, obs), self.next_obs.write(index, next_obs)), steps
+        return type(self)(self.obs.write(place, obs), self.next_obs.write(place, next_obs)), steps
 
-    def read_obs(self, step: jax.Array) -> PyTree:
+    def read_obs(self, step: Place) -> PyTree:
         return self.obs.read(step)
 
-    def read_next_obs(self, step: jax.Array) -> PyTree:
+    def read_next_obs(self, step: Place) -> PyTree:
         return self.next_obs.read(step)
 
-    def read_next_stack(self, earlier: jax.Array, last: jax.Array) -> PyTree:
-        """The `obs` of `earlier`, then the `next_obs` of `last`, joined along the indices' last axis."""
+    def read_next_stack(self, earlier: Place, last: Place) -> PyTree:
+        """The `obs` of `earlier`, then the `next_obs` of `last`, joined along the places' last axis."""
         parts = self.obs.read(earlier), self.next_obs.read(last)
-        return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, last.ndim - 1), *parts)
+        return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, last.row.ndim - 1), *parts)
 
     def is_full(self, steps: Ring) -> jax.Array:
         return steps.count == steps.capacity
@@ -45,100 +48,136 @@ class Pairs(Node):
     def clear(self) -> Self:
         return self
 
+    def records(self, steps: Ring) -> dict[str, PyTree]:
+        return {}
+
+    def with_records(self, steps: Ring, records: dict[str, PyTree]) -> Self:
+        return self
+
+    def data(self, steps: Ring) -> dict[str, Held]:
+        return {"data.obs": Held(self.obs, steps), "data.next_obs": Held(self.next_obs, steps)}
+
+    def with_data(self, tables: dict[str, Table]) -> Self:
+        return type(self)(tables["data.obs"], tables["data.next_obs"])
+
 
 class Frames(Node):
-    """A ring of single observations, in which a step's `next_obs` follows its `obs`.
+    """A ring of single observations. A step appends its `next_obs`, after its `obs` if that is *fresh*.
 
-    A step appends its `next_obs`, after its `obs` unless that is the newest frame already. It is held
-    while all that it appended is among the newest `capacity` frames.
+    - A step's `obs` is always the frame just before its `next_obs`.
+    - An `obs` is fresh unless it is, bit for bit, the newest frame held.
+    - A step is held while all that it appended is among the newest `capacity` frames.
     """
 
     ring: Ring
     obs: Table  # by frame
-    frame: Table  # by step: the slots of its `obs` and `next_obs`, plus 1 so that 0 is none
-    first_step: Table  # by frame: the oldest step that appended nothing before this frame
+    next_frame: Table  # by step: the row of its `next_obs`
+    first_step: Table  # by frame: the row of the oldest step that appended nothing before this frame
     newest: PyTree  # leaves [E, ...]; comparing with the frame in `obs` would make XLA copy that table
 
+    room_per_step: ClassVar[int] = 2
+
     @classmethod
-    def empty(cls, steps: Ring, spec: PyTree) -> Self:
-        envs = len(steps.head)
-        # The oldest step's `obs` may be an evicted frame, and each earlier step of its stack took up to two.
-        ring = Ring.empty(envs, steps.capacity, spare=max(1, 2 * (steps.rows - steps.capacity)))
-        row, pair = jax.ShapeDtypeStruct((), jnp.int32), jax.ShapeDtypeStruct((2,), jnp.int32)
-        newest = jax.tree.map(lambda leaf: jnp.zeros((envs, *leaf.shape), leaf.dtype), spec)
-        return cls(ring, Table.empty(ring, spec), Table.empty(steps, pair), Table.empty(ring, row), newest)
+    def empty(cls, steps: Ring, spec: PyTree, layout: Layout) -> Self:
+        # The oldest step's `obs` may be an evicted frame, and each step that a read looks back to took up to two.
+        ring = Ring.empty(steps.num_envs, steps.capacity, lookback=max(1, cls.room_per_step * steps.lookback))
+        row = jax.ShapeDtypeStruct((), jnp.int32)
+        newest = jax.tree.map(lambda leaf: jnp.zeros((steps.num_envs, *leaf.shape), leaf.dtype), spec)
+        pointers = Table.empty(steps, row, layout), Table.empty(ring, row, layout)
+        return cls(ring, Table.empty(ring, spec, layout), *pointers, newest)
 
     def write(self, steps: Ring, place: Place, obs: PyTree, next_obs: PyTree) -> tuple[Self, Ring]:
         """Stores the steps that `steps` has just taken. Returns that ring too, less any that no longer fit."""
-        mask = place.valid
-        times = jnp.indices(mask.shape, jnp.int32)[0]
-        latest = running_max_from(jnp.full_like(steps.head, -1), jnp.where(mask, times, -1))
-        nothing_before = (latest[:-1] < 0) & (self.ring.count == 0)[None]
-        fresh = mask & (nothing_before | _differ(obs, self._next_obs_at(latest[:-1], next_obs), mask))
-
-        appended = running_count(mask) + running_count(fresh)
-        second = Place(self.ring.shift(self.ring.head[None], appended - 1), place.env, mask)
-        first = Place(self.ring.shift(second.row, -1), place.env, fresh)
-        ring = self.ring.advance(appended[-1])
-        at_first, at_second = ring.index(first), ring.index(second)
-        first_step = self.first_step.write(at_first, place.row)
-        first_step = first_step.write(at_second, jnp.where(fresh, steps.shift(place.row, 1), place.row))
-
-        def oldest_step(head: jax.Array) -> PyTree:
-            return first_step.read(ring.index(Place(ring.shift(head, -ring.count), ring.envs, ring.count > 0)))
-
-        oldest, head = read_first(oldest_step, ring.head, (ring, first_step))
+        fresh, newest = self._find_fresh(place.valid, obs, next_obs)
+        ring, at_obs, at_next = self._append(place, fresh)
+        # A frame after a step's own fresh `obs` is first in line only for the following step.
+        first_step = self.first_step.write(at_obs, place.row)
+        first_step = first_step.write(at_next, jnp.where(fresh, steps.shift(place.row, 1), place.row))
+        ring, oldest_step = _oldest_whole_step(ring, first_step)
         frames = self.replace(
-            ring=ring.replace(head=head),
-            obs=self.obs.write(at_first, obs).write(at_second, next_obs),
-            frame=self.frame.write(steps.index(place), jnp.stack([ring.slot(first), ring.slot(second)], -1) + 1),
+            ring=ring,
+            obs=self.obs.write(at_obs, obs).write(at_next, next_obs),
+            next_frame=self.next_frame.write(place, at_next.row),
             first_step=first_step,
-            newest=jax.tree.map(lambda leaf: leaf[0], self._next_obs_at(latest[-1:], next_obs)),
+            newest=newest,
         )
-        return frames, steps.keeping(steps.shift(steps.shift(steps.head, -1), -oldest) + 1)
+        newest_step = steps.shift(steps.head, -1)
+        return frames, steps.keeping(steps.shift(newest_step, -oldest_step) + 1)
 
-    def read_obs(self, step: jax.Array) -> PyTree:
-        return self._read(self.frame.read(step)[..., 0])
+    def read_obs(self, step: Place) -> PyTree:
+        return self.obs.read(self.ring.moved(self._next_frame(step), -1))
 
-    def read_next_obs(self, step: jax.Array) -> PyTree:
-        return self._read(self.frame.read(step)[..., 1])
+    def read_next_obs(self, step: Place) -> PyTree:
+        return self.obs.read(self._next_frame(step))
 
-    def read_next_stack(self, earlier: jax.Array, last: jax.Array) -> PyTree:
-        """The `obs` of `earlier`, then the `next_obs` of `last`, joined along the indices' last axis."""
-        return self._read(jnp.concatenate([self.frame.read(earlier)[..., 0], self.frame.read(last)[..., 1]], -1))
+    def read_next_stack(self, earlier: Place, last: Place) -> PyTree:
+        """The `obs` of `earlier`, then the `next_obs` of `last`, joined along the places' last axis."""
+        parts = self.ring.moved(self._next_frame(earlier), -1), self._next_frame(last)
+        row, env, valid = (
+            jnp.concatenate(pair, -1) for pair in zip(*(jnp.broadcast_arrays(*part) for part in parts), strict=True)
+        )
+        return self.obs.read(Place(row, env, valid))
 
     def is_full(self, steps: Ring) -> jax.Array:
-        return self.ring.count + 2 > self.ring.capacity
+        return self.ring.count + self.room_per_step > self.ring.capacity
 
     def clear(self) -> Self:
         return self.replace(ring=self.ring.keeping(0))
 
-    def _read(self, frame: jax.Array) -> PyTree:
-        return self.obs.read(jnp.where(frame > 0, frame - 1, self.ring.slots).astype(jnp.uint32))
+    def records(self, steps: Ring) -> dict[str, PyTree]:
+        return self.ring.records("frames") | {
+            "frames.of_step": self.ring.index_of(self.next_frame.in_order(steps)),
+            "frames.first_step": steps.index_of(self.first_step.in_order(self.ring)),
+            "frames.newest": self.newest,
+        }
 
-    def _next_obs_at(self, times: jax.Array, next_obs: PyTree) -> PyTree:
-        """Each environment's `next_obs` at the given times of this write; -1 is the one before it."""
+    def with_records(self, steps: Ring, records: dict[str, PyTree]) -> Self:
+        ring = self.ring.with_records("frames", records)
+        return self.replace(
+            ring=ring,
+            next_frame=self.next_frame.from_order(steps, ring.row_at(records["frames.of_step"])),
+            first_step=self.first_step.from_order(ring, steps.row_at(records["frames.first_step"])),
+            newest=records["frames.newest"],
+        )
 
-        def pick(newest: jax.Array, leaf: jax.Array) -> jax.Array:
-            taken = leaf if len(leaf) == 1 else leaf[jnp.maximum(times, 0), self.ring.envs[None]]
-            return jnp.where(widen(times < 0, leaf), newest[None], taken)
+    def data(self, steps: Ring) -> dict[str, Held]:
+        return {"frames.data": Held(self.obs, self.ring)}
 
-        return jax.tree.map(pick, self.newest, next_obs)
+    def with_data(self, tables: dict[str, Table]) -> Self:
+        return self.replace(obs=tables["frames.data"])
+
+    def _next_frame(self, step: Place) -> Place:
+        return step._replace(row=self.next_frame.read(step))
+
+    def _find_fresh(self, mask: jax.Array, obs: PyTree, next_obs: PyTree) -> tuple[jax.Array, PyTree]:
+        """Which of `[T, E]` steps have a fresh `obs`, and each environment's newest frame after them all."""
+        time = jnp.indices(mask.shape, jnp.int32)[0]
+        # [T + 1, E]: the time of the latest step before each, and of the last; -1 is one before this write.
+        latest = running_max_from(jnp.full_like(self.ring.head, -1), jnp.where(mask, time, -1))
+
+        def next_obs_at(times: jax.Array) -> PyTree:
+            def pick(newest: jax.Array, leaf: jax.Array) -> jax.Array:
+                taken = leaf if len(leaf) == 1 else leaf[jnp.maximum(times, 0), self.ring.envs[None]]
+                return jnp.where(widen(times < 0, leaf), newest[None], taken)
+
+            return jax.tree.map(pick, self.newest, next_obs)
+
+        none_held = (latest[:-1] < 0) & (self.ring.count == 0)[None]
+        fresh = mask & (none_held | differ(obs, next_obs_at(latest[:-1]), mask))
+        return fresh, jax.tree.map(lambda leaf: leaf[0], next_obs_at(latest[-1:]))
+
+    def _append(self, step: Place, fresh: jax.Array) -> tuple[Ring, Place, Place]:
+        """The ring after these steps, where each fresh `obs` goes, and where each `next_obs` does."""
+        appended = running_count(step.valid) + running_count(fresh)
+        at_next = step._replace(row=self.ring.shift(self.ring.head[None], appended - 1))
+        return self.ring.advance(appended[-1]), self.ring.moved(at_next, -1).only(fresh), at_next
 
 
-def _differ(a: PyTree, b: PyTree, like: jax.Array) -> jax.Array:
-    """Whether any bit differs, for each entry of `like`. Unlike `!=`, 0.0 is not -0.0 and NaN is itself."""
-    differ = jnp.zeros_like(like)
-    for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
-        x, y = _bits(x), _bits(y)
-        flat = *like.shape, x.size // like.size  # XLA reduces one axis much faster than several
-        differ |= jnp.any(x.reshape(flat) != y.reshape(flat), -1)
-    return differ
+def _oldest_whole_step(frames: Ring, first_step: Table) -> tuple[Ring, jax.Array]:
+    """The ring, in a form that orders its next write after this read, and `first_step` of its oldest frames."""
 
+    def read(head: jax.Array) -> PyTree:
+        return first_step.read(Place(frames.shift(head, -frames.count), frames.envs, frames.count > 0))
 
-def _bits(leaf: jax.Array) -> jax.Array:
-    if jnp.issubdtype(leaf.dtype, jnp.complexfloating):
-        leaf = jnp.stack([leaf.real, leaf.imag], -1)
-    if jnp.issubdtype(leaf.dtype, jnp.floating):
-        return jax.lax.bitcast_convert_type(leaf, jnp.dtype(f"uint{8 * leaf.dtype.itemsize}"))
-    return leaf
+    row, head = read_first(read, frames.head, (frames, first_step))
+    return frames.replace(head=head), row

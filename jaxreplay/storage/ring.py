@@ -1,4 +1,4 @@
-"""Cursors of one ring for each environment, and the ids of what the rings hold."""
+"""Which rows of each environment are held, and the ids of what they hold. Nothing here knows of memory."""
 
 from typing import NamedTuple, Self
 
@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.node import Node, static
-from jaxreplay.numerics import running_count
+from jaxreplay.base.node import Node, static
+from jaxreplay.base.numerics import running_count
 
+MOST_SLOTS = 2**30
 NO_ID = np.uint32(2**32 - 1)
 
 
 def check_slots(name: str, slots: int) -> None:
     """Beyond this limit, the id of an overwritten row would soon name another."""
-    if slots > 2**30:
+    if slots > MOST_SLOTS:
         raise ValueError(f"{name}: expected at most 2**30 slots, got {slots}. Shard it over several buffers.")
 
 
@@ -28,6 +29,10 @@ class Place(NamedTuple):
     def only(self, keep: jax.Array) -> "Place":
         return self._replace(valid=self.valid & keep)
 
+    def widened(self, axes: int = 1) -> "Place":
+        """With trailing axes of size 1, to broadcast against offsets."""
+        return Place(*(part.reshape(part.shape + (1,) * axes) for part in self))
+
 
 class Ring(Node):
     """For each of E environments, the `count` rows before `head` are held.
@@ -39,21 +44,26 @@ class Ring(Node):
     head: jax.Array  # [E], the next row to write
     count: jax.Array  # [E], at most `capacity`
     lap: jax.Array  # [E], how often `head` has wrapped, modulo `laps`
+    num_envs: int = static()
     capacity: int = static()
-    rows: int = static()  # `capacity` plus spare rows, which keep what was evicted readable
+    lookback: int = static()  # so many rows before the oldest held one stay readable
 
     @classmethod
-    def empty(cls, envs: int, capacity: int, spare: int = 0) -> Self:
-        head, count, lap = (jnp.zeros(envs, dtype) for dtype in (jnp.int32, jnp.int32, jnp.uint32))
-        return cls(head, count, lap, capacity, capacity + spare)
+    def empty(cls, num_envs: int, capacity: int, lookback: int = 0) -> Self:
+        head, count, lap = (jnp.zeros(num_envs, dtype) for dtype in (jnp.int32, jnp.int32, jnp.uint32))
+        return cls(head, count, lap, num_envs, capacity, lookback)
 
     @property
     def envs(self) -> jax.Array:
-        return jnp.arange(self.head.shape[-1], dtype=jnp.int32)
+        return jnp.arange(self.num_envs, dtype=jnp.int32)
+
+    @property
+    def rows(self) -> int:
+        return self.capacity + self.lookback
 
     @property
     def slots(self) -> int:
-        return self.rows * self.head.shape[-1]
+        return self.rows * self.num_envs
 
     @property
     def laps(self) -> int:
@@ -104,21 +114,33 @@ class Ring(Node):
 
     def first(self, n: int) -> Place:
         """`[n, E]`: the oldest `n` rows, valid as far as they are held."""
-        rank, env = jnp.indices((n, *self.head.shape), jnp.int32)
+        rank, env = jnp.indices((n, self.num_envs), jnp.int32)
         return self.at_rank(env, rank)
 
-    def window(self, place: Place, start: int, stop: int) -> Place:
-        """The rows from `start` to before `stop` after each place, along a new last axis."""
-        offsets = jnp.arange(start, stop, dtype=jnp.int32).reshape((1,) * place.row.ndim + (-1,))
-        return Place(self.shift(place.row[..., None], offsets), place.env[..., None], place.valid[..., None])
+    def moved(self, place: Place, by: jax.Array | int) -> Place:
+        """The places `by` rows later, or earlier, whether or not those are held."""
+        return place._replace(row=self.shift(place.row, by))
+
+    def window(self, place: Place, length: int) -> Place:
+        """The `length` rows from each place on, along a new last axis."""
+        return self.moved(place.widened(), along_last_axis(place, length))
+
+    def in_order(self, start: jax.Array | int, n: int) -> Place:
+        """`[n, E]`: a span of all `rows`, held or not, in logical order. The newest is the last of them all."""
+        index, env = jnp.indices((n, self.num_envs), jnp.int32)
+        return Place(self.row_at(start + index), env, jnp.ones(index.shape, bool))
+
+    def row_at(self, index: jax.Array) -> jax.Array:
+        """The rows at `[n, E]` indices of the logical order."""
+        return self.shift(self.head[None], index)
+
+    def index_of(self, row: jax.Array) -> jax.Array:
+        """The inverse of `row_at`."""
+        return self.shift(row, -self.head[None])
 
     def slot(self, place: Place) -> jax.Array:
-        """A flat index in which each environment's rows are adjacent."""
+        """A number for each place, environment after environment. Ids and priorities go by it."""
         return place.env * self.rows + place.row
-
-    def index(self, place: Place) -> jax.Array:
-        """For a `Table`: the slot, or one past its end, where a write is dropped and a read finds zeros."""
-        return jnp.where(place.valid, self.slot(place), self.slots + 1).astype(jnp.uint32)
 
     def at_slot(self, slot: jax.Array) -> Place:
         env = jax.lax.div(slot, jnp.int32(self.rows))
@@ -135,8 +157,19 @@ class Ring(Node):
         place = self.at_slot((ids % np.uint32(self.slots)).astype(jnp.int32))
         return place.only((self.ids(place) == ids) & (self.rank_of(place) < self.count[place.env]))
 
+    def records(self, name: str) -> dict[str, jax.Array]:
+        return {f"{name}.{field}": getattr(self, field) for field in ("head", "count", "lap")}
+
+    def with_records(self, name: str, records: dict[str, jax.Array]) -> Self:
+        return self.replace(**{field: records[f"{name}.{field}"] for field in ("head", "count", "lap")})
+
     def _next_lap(self, lap: jax.Array) -> jax.Array:
         return jnp.where(lap == np.uint32(self.laps - 1), 0, lap + 1)
 
     def _previous_lap(self, lap: jax.Array) -> jax.Array:
         return jnp.where(lap == 0, np.uint32(self.laps - 1), lap - 1)
+
+
+def along_last_axis(place: Place, length: int) -> jax.Array:
+    """The offsets `0 .. length - 1`, on an axis after those of `place`."""
+    return jnp.arange(length, dtype=jnp.int32).reshape((1,) * place.row.ndim + (-1,))

@@ -1,116 +1,143 @@
-"""The store of the stream buffers: each environment's steps in order, and where its episodes end."""
+"""The store of the stream buffers: each environment's steps in order, and where each stands in its episode."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.node import Node
+from jaxreplay.base.node import Node, static
+from jaxreplay.base.numerics import saturating_add, steps_since_end
+from jaxreplay.base.step import Transition
+from jaxreplay.base.types import PyTree
+from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.observations import Frames, Pairs
-from jaxreplay.storage.ring import Place, Ring
-from jaxreplay.storage.table import Table
-from jaxreplay.transition import Transition
+from jaxreplay.storage.ring import MOST_SLOTS, Place, Ring
+from jaxreplay.storage.table import Held, Table
 
-# How a step ends, in an order that lets `end_episodes` take a maximum instead of reading first.
-# A split reads back as a truncation, but frame stacks run on through it.
-GOES_ON, SPLIT, TRUNCATED, TERMINATED, BOTH = range(5)
+_TRUNCATED, _TERMINATED, _FLAG_BITS = 1, 2, 2
+FIELDS = "action", "reward", "extras"  # those that `overwrite` can replace
+
+
+class Mark(NamedTuple):
+    """Where steps stand in their episodes. A place that is not valid has zeros."""
+
+    position: jax.Array  # the steps of its episode before it, evicted ones too
+    terminated: jax.Array
+    truncated: jax.Array
+
+    def packed(self) -> jax.Array:
+        flags = jnp.where(self.terminated, _TERMINATED, 0) | jnp.where(self.truncated, _TRUNCATED, 0)
+        return self.position.astype(jnp.uint32) << _FLAG_BITS | flags.astype(jnp.uint32)
+
+    @classmethod
+    def unpacked(cls, word: jax.Array) -> "Mark":
+        return cls((word >> _FLAG_BITS).astype(jnp.int32), word & _TERMINATED > 0, word & _TRUNCATED > 0)
 
 
 class Steps(Node):
-    """The ring has `frame_stack - 1` spare rows, so the oldest steps keep their whole stacks."""
+    """With a `limit`, an episode is *split* after every so many steps. Positions run on through a split.
+
+    A position has 30 bits, which reach across any ring. Beyond them it stands still, but for its
+    remainder by the limit.
+    """
 
     ring: Ring
     observations: Pairs | Frames
     action: Table
     reward: Table
     extras: Table
-    ending: Table
+    marks: Table  # each step's `Mark`, packed so that one scatter writes it
+    position: jax.Array  # [E], that of the next step: 0 unless an episode is open
+    splits: jax.Array | None  # [], how often an episode has run past the limit, if there is one
+    limit: int | None = static()
 
     @classmethod
-    def empty(cls, envs: int, capacity: int, frame_stack: int, compact: bool, spec: Transition) -> Self:
-        ring = Ring.empty(envs, capacity, spare=frame_stack - 1)
-        observations = (Frames if compact else Pairs).empty(ring, spec.obs)
-        columns = spec.action, spec.reward, spec.extras, jax.ShapeDtypeStruct((), jnp.uint8)
-        steps = cls(ring, observations, *(Table.empty(ring, column) for column in columns))
-        # An end before the first step keeps frame stacks out of the unwritten rows.
-        return steps.end_episodes(jnp.ones(envs, bool))
+    def empty(cls, ring: Ring, spec: Transition, layout: Layout, *, compact: bool, limit: int | None) -> Self:
+        return cls(
+            ring=ring,
+            observations=(Frames if compact else Pairs).empty(ring, spec.obs, layout),
+            **{name: Table.empty(ring, getattr(spec, name), layout) for name in FIELDS},
+            marks=Table.empty(ring, jax.ShapeDtypeStruct((), jnp.uint32), layout),
+            position=jnp.zeros_like(ring.head),
+            splits=None if limit is None else jnp.zeros((), jnp.int32),
+            limit=limit,
+        )
 
     @property
-    def frame_stack(self) -> int:
-        return self.ring.rows - self.ring.capacity + 1
+    def room_per_step(self) -> int:
+        """The most of an environment's capacity that one step can take."""
+        return self.observations.room_per_step
 
     def spec(self) -> Transition:
-        tables = self.observations.obs, self.action, self.reward, self.extras
-        obs, action, reward, extras = (table.spec() for table in tables)
-        flag = jax.ShapeDtypeStruct((), bool)
-        return Transition(obs, action, reward, obs, terminated=flag, truncated=flag, extras=extras)
+        obs, flag = self.observations.obs.spec(), jax.ShapeDtypeStruct((), bool)
+        fields = {name: getattr(self, name).spec() for name in FIELDS}
+        return Transition(obs=obs, next_obs=obs, terminated=flag, truncated=flag, **fields)
 
-    def write(self, data: Transition, mask: jax.Array, split: jax.Array) -> Self:
-        """Appends the steps of `[T, E]` that `mask` selects. They must fit in the ring together."""
+    def mark(self, place: Place) -> Mark:
+        return Mark.unpacked(self.marks.read(place))
+
+    def write(self, data: Transition, mask: jax.Array) -> tuple[Self, jax.Array]:
+        """Appends the steps of `[T, E]` that `mask` selects, which must fit together. Also returns their ends."""
+        ends = mask & (data.terminated | data.truncated)
+        positions = self._within_30_bits(steps_since_end(self.position, mask, ends))
         ring, place = self.ring.append(mask)
         observations, ring = self.observations.write(ring, place, data.obs, data.next_obs)
-        index = ring.index(place)
-        ending = jnp.where(
-            data.terminated,
-            jnp.where(data.truncated, BOTH, TERMINATED),
-            jnp.where(data.truncated, TRUNCATED, jnp.where(split, SPLIT, GOES_ON)),
-        )
-        return self.replace(
+        steps = self.replace(
             ring=ring,
             observations=observations,
-            action=self.action.write(index, data.action),
-            reward=self.reward.write(index, data.reward),
-            extras=self.extras.write(index, data.extras),
-            ending=self.ending.write(index, ending.astype(jnp.uint8)),
+            marks=self.marks.write(place, Mark(positions[:-1], data.terminated, data.truncated).packed()),
+            position=positions[-1],
+            splits=self._count_splits(positions[:-1], mask),
         )
+        return steps.overwrite(place, {name: getattr(data, name) for name in FIELDS}), ends
+
+    def overwrite(self, place: Place, fields: dict[str, PyTree]) -> Self:
+        """Sets the action, reward and extras of distinct steps, but for subtrees that are None."""
+        return self.replace(**{name: getattr(self, name).write(place, value) for name, value in fields.items()})
 
     def end_episodes(self, mask: jax.Array) -> Self:
-        newest = self.ring.slot(Place(self.ring.shift(self.ring.head, -1), self.ring.envs, mask))
-        column = self.ending.columns.at[newest].max(jnp.where(mask, TRUNCATED, GOES_ON).astype(jnp.uint8))
-        return self.replace(ending=self.ending.replace(columns=column))
+        # The newest step of an open episode has no flag yet, so adding one sets it.
+        newest = Place(self.ring.shift(self.ring.head, -1), self.ring.envs, mask & (self.position > 0))
+        marks = self.marks.add(newest, jnp.full(mask.shape, _TRUNCATED, jnp.uint32))
+        return self.replace(marks=marks, position=jnp.where(mask, 0, self.position))
 
     def is_full(self) -> jax.Array:
         return jnp.all(self.observations.is_full(self.ring))
 
     def clear(self) -> Self:
-        return self.replace(ring=self.ring.keeping(0), observations=self.observations.clear())
+        splits = jax.tree.map(jnp.zeros_like, self.splits)
+        return self.replace(ring=self.ring.keeping(0), observations=self.observations.clear(), splits=splits)
 
-    def until_end(self, start: Place, length: int) -> tuple[Place, jax.Array]:
-        """The `length` steps from each start, valid through the first end among them, and how many are."""
-        if length == 1:
-            return self.ring.window(start, 0, 1), start.valid.astype(jnp.int32)
-        window = self.ring.window(start, 0, length)
-        offset = jax.lax.broadcasted_iota(jnp.int32, window.row.shape, start.row.ndim)
-        last = jnp.min(jnp.where(self.ending.read(self.ring.index(window)) > GOES_ON, offset, length - 1), -1)
-        return window.only(offset <= last[..., None]), jnp.where(start.valid, last + 1, 0)
+    def records(self) -> dict[str, PyTree]:
+        marks = {f"steps.{name}": x for name, x in Mark.unpacked(self.marks.in_order(self.ring))._asdict().items()}
+        counters = {"position": self.position, "splits": self.splits}
+        return self.ring.records("steps") | marks | counters | self.observations.records(self.ring)
 
-    def read(self, first: Place, last: Place, *, stacked: bool = True) -> Transition:
-        """Steps whose `next_obs` and flags come from `last`, and the rest from `first`."""
-        ring, observations = self.ring, self.observations
-        start, end = ring.index(first), ring.index(last)
-        if stacked and self.frame_stack > 1:
-            obs = observations.read_obs(self._stack(first, self.frame_stack))
-            next_obs = observations.read_next_stack(self._stack(last, self.frame_stack - 1), end[..., None])
-        else:
-            obs, next_obs = observations.read_obs(start), observations.read_next_obs(end)
-        ending = self.ending.read(end)
-        return Transition(
-            obs,
-            self.action.read(start),
-            self.reward.read(start),
-            next_obs,
-            terminated=ending >= TERMINATED,
-            truncated=(ending != GOES_ON) & (ending != TERMINATED),
-            extras=self.extras.read(start),
+    def with_records(self, records: dict[str, PyTree]) -> Self:
+        ring = self.ring.with_records("steps", records)
+        return self.replace(
+            ring=ring,
+            observations=self.observations.with_records(ring, records),
+            marks=self.marks.from_order(ring, Mark(*(records[f"steps.{name}"] for name in Mark._fields)).packed()),
+            position=records["position"],
+            splits=records["splits"],
         )
 
-    def rewards(self, place: Place) -> jax.Array:
-        rewards: jax.Array = self.reward.read(self.ring.index(place))
-        return rewards
+    def data(self) -> dict[str, Held]:
+        fields = {f"data.{name}": Held(getattr(self, name), self.ring) for name in FIELDS}
+        return self.observations.data(self.ring) | fields
 
-    def _stack(self, newest: Place, length: int) -> jax.Array:
-        """The index of the `length` steps up to each place, valid back to the start of its episode."""
-        window = self.ring.window(newest, 1 - length, 1)
-        offset = jax.lax.broadcasted_iota(jnp.int32, window.row.shape, newest.row.ndim)
-        ended = (self.ending.read(self.ring.index(window)) >= TRUNCATED) & (offset < length - 1)
-        return self.ring.index(window.only(offset > jnp.max(jnp.where(ended, offset, -1), -1, keepdims=True)))
+    def with_data(self, tables: dict[str, Table]) -> Self:
+        fields = {name: tables[f"data.{name}"] for name in FIELDS}
+        return self.replace(observations=self.observations.with_data(tables), **fields)
+
+    def _within_30_bits(self, position: jax.Array) -> jax.Array:
+        period = self.limit or 1
+        return jnp.where(position < MOST_SLOTS, position, MOST_SLOTS - period + (position - MOST_SLOTS) % period)
+
+    def _count_splits(self, position: jax.Array, mask: jax.Array) -> jax.Array | None:
+        """A split counts once the episode does go on, since `end_episodes` may yet end it at the limit."""
+        if self.splits is None or self.limit is None:
+            return None
+        goes_on = mask & (position > 0) & (position % self.limit == 0)
+        return saturating_add(self.splits, jnp.sum(goes_on, dtype=jnp.int32))

@@ -1,67 +1,93 @@
-"""A pytree with one row for each slot of a ring: the only code that writes or reads stored data."""
+"""A pytree with one row for each place of a ring: the only code that writes or reads stored data."""
 
 import math
-import re
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import chex
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.node import Node, static
-from jaxreplay.storage.ring import Ring
-from jaxreplay.validation import PyTree, Shape
+from jaxreplay.base.node import Node, static
+from jaxreplay.base.types import DType, PyTree, Shape
+from jaxreplay.storage.bits import from_bits, held_as, to_bits
+from jaxreplay.storage.layout import Layout
+from jaxreplay.storage.ring import Place, Ring
 
 
 class Table(Node):
-    """The last row is never written, so a place that is not valid reads as zeros by a plain gather.
+    """Each leaf is a column of flat lines, since a flat line is copied in one run.
 
-    It is indexed by what `Ring.index` gives.
+    The last line is never written, so a place that is not valid reads as zeros by a plain gather.
+    No method reshapes or transposes a column: on a TPU that is a copy of it.
     """
 
-    columns: PyTree  # leaves [slots + 1] or [slots + 1, n]: a flat row is copied in one run
-    kinds: tuple[tuple[Shape, Any], ...] = static()  # each leaf's shape and dtype, as the caller sees them
+    columns: PyTree  # leaves [slots + 1] or [slots + 1, width]
+    kinds: tuple[tuple[Shape, DType], ...] = static()  # each leaf's shape and dtype, as the caller sees them
+    num_envs: int = static()
+    rows: int = static()
+    layout: Layout = static()
 
     @classmethod
-    def empty(cls, ring: Ring, spec: PyTree) -> Self:
-        def column(leaf: Any) -> jax.Array:
-            flat = (math.prod(leaf.shape),) if leaf.shape else ()
-            return jnp.zeros((ring.slots + 1, *flat), _held_as(leaf.dtype))
+    def empty(cls, ring: Ring, spec: PyTree, layout: Layout) -> Self:
+        def column(leaf: jax.ShapeDtypeStruct) -> jax.Array:
+            width = (layout.width(math.prod(leaf.shape)),) if leaf.shape else ()
+            return jnp.zeros((ring.slots + 1, *width), leaf.dtype)
 
-        return cls(jax.tree.map(column, spec), tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(spec)))
+        kinds = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(spec))
+        return cls(jax.tree.map(lambda leaf: column(held_as(leaf)), spec), kinds, ring.num_envs, ring.rows, layout)
 
     def spec(self) -> PyTree:
         """The shapes and dtypes of one row."""
         return jax.tree.unflatten(jax.tree.structure(self.columns), [jax.ShapeDtypeStruct(*k) for k in self.kinds])
 
-    def write(self, index: jax.Array, values: PyTree) -> Self:
-        """Writes the valid places, which must be distinct."""
-        # A value of another dtype would be stored as its bits. Leaves alone, as chex refuses custom keys.
-        chex.assert_trees_all_equal_dtypes(jax.tree.leaves(values), jax.tree.leaves(self.spec()))
+    def write(self, place: Place, values: PyTree) -> Self:
+        """Writes the valid places, which must be distinct. A subtree of `values` that is None is kept."""
+        line = self._line(place)
 
-        def put(column: jax.Array, value: jax.Array) -> jax.Array:
-            rows = _reinterpret(value, column.dtype).reshape(index.shape + column.shape[1:])
-            return column.at[index].set(rows, mode="drop")
+        def put(value: jax.Array | None, column: PyTree, spec: PyTree) -> PyTree:
+            if value is None:
+                return column
+            chex.assert_equal(value.dtype, spec.dtype)  # another dtype would be stored as its bits
+            bits = to_bits(value)
+            if column.ndim > 1:
+                bits = bits.reshape(*line.shape, math.prod(bits.shape[line.ndim :]))
+                bits = jnp.pad(bits, [(0, 0)] * line.ndim + [(0, column.shape[1] - bits.shape[-1])])
+            return column.at[line].set(bits, mode="drop")
 
-        return self.replace(columns=jax.tree.map(put, self.columns, values))
+        return self.replace(columns=jax.tree.map(put, values, self.columns, self.spec(), is_leaf=lambda x: x is None))
 
-    def read(self, index: jax.Array) -> PyTree:
+    def add(self, place: Place, values: jax.Array) -> Self:
+        """Adds to a table of one number a row. Unlike a read and then a write, this is always in place."""
+        return self.replace(columns=self.columns.at[self._line(place)].add(values, mode="drop"))
+
+    def read(self, place: Place) -> PyTree:
         # Without the barrier XLA redoes the index arithmetic for each element of each row.
-        index = jax.lax.optimization_barrier(index)
+        line = jax.lax.optimization_barrier(self._line(place))
 
-        def take(column: jax.Array, spec: Any) -> jax.Array:
-            return _reinterpret(column.at[index].get(mode="clip"), spec.dtype).reshape(index.shape + spec.shape)
+        def take(column: jax.Array, spec: jax.ShapeDtypeStruct) -> jax.Array:
+            bits, shape = column.at[line].get(mode="clip"), held_as(spec).shape
+            if column.ndim > 1:
+                bits = bits[..., : math.prod(shape)].reshape(line.shape + shape)
+            return from_bits(bits, spec.dtype)
 
         return jax.tree.map(take, self.columns, self.spec())
 
+    def in_order(self, ring: Ring) -> PyTree:
+        """All rows in logical order, as leaves `[rows, E, ...]`. It copies them, so it is for narrow tables."""
+        return self.read(ring.in_order(0, ring.rows))
 
-def _held_as(dtype: Any) -> Any:
-    if re.match(r"(u?int|float)[1-7](_|$)", str(dtype)):
-        raise TypeError(f"example: XLA cannot update {dtype} in place. Store this leaf in 8 bits or more.")
-    # To scatter into a bfloat16 or float8 array, XLA on a CPU first converts all of it to a wider type.
-    narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 and dtype != jnp.float16
-    return jnp.dtype(f"uint{8 * dtype.itemsize}") if narrow else dtype
+    def from_order(self, ring: Ring, values: PyTree) -> Self:
+        """A table of this kind for which `in_order` gives `values`. It needs none of this one's columns."""
+        return self.empty(ring, self.spec(), self.layout).write(ring.in_order(0, ring.rows), values)
+
+    def _line(self, place: Place) -> jax.Array:
+        """Where not valid, one past the end: a write there is dropped, and a read is clipped to the zeros."""
+        index = self.layout.index(place, self.num_envs, self.rows)
+        return jnp.where(place.valid, index, self.num_envs * self.rows + 1).astype(jnp.uint32)
 
 
-def _reinterpret(value: jax.Array, dtype: Any) -> jax.Array:
-    return value if value.dtype == dtype else jax.lax.bitcast_convert_type(value, dtype)
+class Held(NamedTuple):
+    """A table of the user's data, and the ring that puts its rows in order."""
+
+    table: Table
+    ring: Ring

@@ -2,16 +2,16 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.node import Node, check_made_with, check_state
-from jaxreplay.numerics import widen
-from jaxreplay.settings import Scalar, Settings, check_number, check_size, compiled
+from jaxreplay.base.node import Node, check_made_with, check_state
+from jaxreplay.base.numerics import widen
+from jaxreplay.base.settings import Scalar, Settings, check_number, check_size, compiled
+from jaxreplay.base.types import ArrayLike, AxisName, PyTree, Shape
+from jaxreplay.base.validation import float_spec, leading_shape, validate, validate_batch
 from jaxreplay.transforms.moments import Sum, map_nodes
-from jaxreplay.validation import PyTree, Shape, float_spec, leading_shape, validate, validate_batch
 
 
 class ExpWeightedAverageState(Node):
@@ -52,7 +52,7 @@ class RunningExpWeightedAverage(Settings, leaves=("rate",)):
         return ExpWeightedAverageState(jax.tree.map(Sum.of, _float_copy("first_value", first_value)))
 
     def update(
-        self, state: ExpWeightedAverageState, x: PyTree, *, mask: Any = None, axis_name: Any = None
+        self, state: ExpWeightedAverageState, x: PyTree, *, mask: ArrayLike | None = None, axis_name: AxisName = None
     ) -> ExpWeightedAverageState:
         """As `RunningStandardization.update`. Rows count in row-major order, device after device."""
         check_state(state, ExpWeightedAverageState)
@@ -66,7 +66,7 @@ class RunningExpWeightedAverage(Settings, leaves=("rate",)):
 
     @compiled
     def _update(
-        self, state: ExpWeightedAverageState, x: PyTree, mask: Any, *, axis_name: Any
+        self, state: ExpWeightedAverageState, x: PyTree, mask: jax.Array | None, *, axis_name: AxisName
     ) -> ExpWeightedAverageState:
         rows, mask, later = _in_order(x, leading_shape("x", x, self.mean(state)), mask, axis_name)
 
@@ -109,7 +109,7 @@ class RunningAveragedWindow(Settings):
         return AveragedWindowState(rows, jnp.int32(1 % self.window), jnp.int32(1))
 
     def update(
-        self, state: AveragedWindowState, x: PyTree, *, mask: Any = None, axis_name: Any = None
+        self, state: AveragedWindowState, x: PyTree, *, mask: ArrayLike | None = None, axis_name: AxisName = None
     ) -> AveragedWindowState:
         """As `RunningStandardization.update`. Rows count in row-major order, device after device."""
         return self._update(state, *validate_batch(x, mask, self._row_spec(state)), axis_name=axis_name)
@@ -127,7 +127,9 @@ class RunningAveragedWindow(Settings):
         return jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype), state.rows)
 
     @compiled
-    def _update(self, state: AveragedWindowState, x: PyTree, mask: Any, *, axis_name: Any) -> AveragedWindowState:
+    def _update(
+        self, state: AveragedWindowState, x: PyTree, mask: jax.Array | None, *, axis_name: AxisName
+    ) -> AveragedWindowState:
         window = int(self.window)
         rows, mask, later = _in_order(x, leading_shape("x", x, self._row_spec(state)), mask, axis_name)
         added = mask.sum(dtype=jnp.int32)
@@ -143,7 +145,9 @@ def _float_copy(name: str, value: PyTree) -> PyTree:
     return jax.tree.map(jnp.array, validate(name, value, float_spec(name, value)))
 
 
-def _in_order(x: PyTree, leading: Shape, mask: Any, axis_name: Any) -> tuple[PyTree, jax.Array, jax.Array]:
+def _in_order(
+    x: PyTree, leading: Shape, mask: jax.Array | None, axis_name: AxisName
+) -> tuple[PyTree, jax.Array, jax.Array]:
     """All devices' rows `[N, *S]`, their mask `[N]`, and how many unmasked rows follow each `[N]`."""
 
     def flatten(leaf: jax.Array) -> jax.Array:

@@ -1,14 +1,14 @@
 """The actor's side of frame stacking."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.node import Node, check_made_with, check_state
-from jaxreplay.settings import Settings, check_size, compiled
-from jaxreplay.validation import PyTree, spec_of, validate, validate_flags
+from jaxreplay.base.node import Node, check_made_with, check_state
+from jaxreplay.base.settings import Settings, check_choice, check_size, compiled
+from jaxreplay.base.types import ArrayLike, Padding, PyTree
+from jaxreplay.base.validation import spec_of, validate, validate_flags
 
 
 class FrameStackState(Node):
@@ -19,13 +19,16 @@ class FrameStackState(Node):
 
 @dataclasses.dataclass(frozen=True)
 class FrameStack(Settings):
-    """The latest `length` observations of one environment, oldest first and zeros before the episode.
+    """The latest `length` observations of one environment, oldest first.
 
     Reset it at every `terminated` or `truncated`, and it equals what a buffer with
-    `frame_stack=length` rebuilds from single frames. Use `jax.vmap` for many environments.
+    `frame_stack=length` and `frame_padding=padding` rebuilds from single frames. Use `jax.vmap` for many
+    environments.
 
     Attributes:
         length: The frames in a stack, on a new first axis of every leaf.
+        padding: What stands for frames before the episode's start: "zeros", or with "edge" its first frame,
+            as in Gymnasium's `FrameStackObservation` by default.
 
     Examples:
         >>> stack = FrameStack(3)
@@ -35,19 +38,22 @@ class FrameStack(Settings):
     """
 
     length: int
+    _: dataclasses.KW_ONLY
+    padding: Padding = "zeros"
 
     def __post_init__(self) -> None:
         check_size("length", self.length)
+        check_choice("padding", self.padding, ("zeros", "edge"))
 
     def init(self, obs: PyTree) -> FrameStackState:
         """The stack at the first observation of an episode."""
         zeros = jax.tree.map(lambda leaf: jnp.zeros((self.length, *leaf.shape), leaf.dtype), spec_of("obs", obs))
         return self.update(FrameStackState(zeros), obs, reset=True)
 
-    def update(self, state: FrameStackState, obs: PyTree, *, reset: Any) -> FrameStackState:
+    def update(self, state: FrameStackState, obs: PyTree, *, reset: ArrayLike) -> FrameStackState:
         """Appends the observation to act on next. With `reset`, it is the first of a new episode."""
         frame = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), self._frames(state))
-        return _push(state, validate("obs", obs, frame), validate_flags("reset", reset, ()))
+        return _push(state, validate("obs", obs, frame), validate_flags("reset", reset, ()), padding=self.padding)
 
     def read(self, state: FrameStackState) -> PyTree:
         """The stack: each leaf of the observation as `[length, ...]`."""
@@ -62,8 +68,9 @@ class FrameStack(Settings):
 
 
 @compiled
-def _push(state: FrameStackState, obs: PyTree, reset: jax.Array) -> FrameStackState:
+def _push(state: FrameStackState, obs: PyTree, reset: jax.Array, *, padding: Padding) -> FrameStackState:
     def push(frames: jax.Array, frame: jax.Array) -> jax.Array:
-        return jnp.concatenate([jnp.where(reset, jnp.zeros_like(frames[1:]), frames[1:]), frame[None]])
+        before_start = frame[None] if padding == "edge" else jnp.zeros_like(frames[1:])
+        return jnp.concatenate([jnp.where(reset, before_start, frames[1:]), frame[None]])
 
     return FrameStackState(jax.tree.map(push, state.frames, obs))

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.node import Node
-from jaxreplay.numerics import select, widen
-from jaxreplay.settings import Scalar
-from jaxreplay.validation import PyTree, Shape
+from jaxreplay.base.node import Node
+from jaxreplay.base.numerics import select, widen
+from jaxreplay.base.settings import Scalar
+from jaxreplay.base.types import AxisName, DType, PyTree, Shape
 
 
 class Sum(Node):
@@ -28,7 +28,7 @@ class Sum(Node):
         return cls(value, jnp.zeros_like(value))
 
     @classmethod
-    def zeros(cls, shape: Shape, dtype: Any) -> "Sum":
+    def zeros(cls, shape: Shape, dtype: DType) -> "Sum":
         return cls.of(jnp.zeros(shape, dtype))
 
     @property
@@ -60,7 +60,7 @@ class Moments(Node):
         return cls(Sum.of(counts), Sum.zeros(like.shape, like.dtype), Sum.of(squares))
 
     @classmethod
-    def of(cls, x: jax.Array, leading: Shape, mask: Any = None, axis_name: Any = None) -> "Moments":
+    def of(cls, x: jax.Array, leading: Shape, mask: jax.Array | None = None, axis_name: AxisName = None) -> "Moments":
         """The moments of `x` `[*leading, *S]` where `mask` `[*leading]` is true, over all devices."""
 
         def pool(value: jax.Array) -> jax.Array:

@@ -6,11 +6,12 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.settings import Scalar, check_number, compiled
+from jaxreplay.base.settings import Scalar, check_number, compiled
+from jaxreplay.base.types import PyTree
+from jaxreplay.base.validation import validate, validate_batch
 from jaxreplay.transforms.moments import Moments
 from jaxreplay.transforms.spaces import Box
 from jaxreplay.transforms.statistics import StandardizationState, Standardizer, means_of
-from jaxreplay.validation import PyTree, validate, validate_batch
 
 _MIN_STD = 1e-8  # so that a constant feature gives 0
 _UNBOUNDED = 1e20  # environments often write the largest float for "no bound"

@@ -2,17 +2,20 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import optax
 
-from jaxreplay.node import Node
-from jaxreplay.numerics import float_dtype
-from jaxreplay.settings import Scalar, check_choice, check_number, compiled, is_concrete
+from jaxreplay.base.node import Node
+from jaxreplay.base.numerics import float_dtype
+from jaxreplay.base.settings import Scalar, check_choice, check_number, compiled, is_concrete
+from jaxreplay.base.types import PyTree
+from jaxreplay.base.validation import spec_of, validate
 from jaxreplay.transforms.parameters import CountedParameter, TableParameter
-from jaxreplay.validation import PyTree, spec_of, validate
+
+if TYPE_CHECKING:  # each function imports it when called, so only those who use an optimizer pay for it
+    import optax
 
 LearningRate = Scalar | Callable[[Any], Any] | CountedParameter
 _LIKE = "Give it the shapes of grads."
@@ -32,7 +35,7 @@ class ClippedGrads(Node):
     clipped_norms: Any
 
 
-def sgd_optimizer(lr: LearningRate = 1e-3, *, maximize: bool) -> optax.GradientTransformationExtraArgs:
+def sgd_optimizer(lr: LearningRate = 1e-3, *, maximize: bool) -> "optax.GradientTransformationExtraArgs":
     """Steps by `lr * grads`.
 
     Args:
@@ -47,12 +50,14 @@ def sgd_optimizer(lr: LearningRate = 1e-3, *, maximize: bool) -> optax.GradientT
         >>> updates.tolist()
         [1.0, -2.0]
     """
+    import optax
+
     return _directed(optax.sgd(_as_rate(lr)), maximize)
 
 
 def adam_optimizer(
     lr: LearningRate = 1e-3, *, maximize: bool, beta1: Scalar = 0.9, beta2: Scalar = 0.999, eps: Scalar = 1e-7
-) -> optax.GradientTransformationExtraArgs:
+) -> "optax.GradientTransformationExtraArgs":
     """Steps by `lr * m / (sqrt(v) + eps)`, with bias-corrected averages `m` of `g` and `v` of `g^2`.
 
     Args:
@@ -69,6 +74,8 @@ def adam_optimizer(
         >>> updates.round(2).tolist()
         [-0.5, 0.5]
     """
+    import optax
+
     check_number("beta1", beta1, 0, 1, ends="[)")
     check_number("beta2", beta2, 0, 1, ends="[)")
     check_number("eps", eps, 0, ends="[)")
@@ -82,7 +89,7 @@ def adam_optimizer(
     return _directed(optax.GradientTransformation(adam.init, update), maximize)
 
 
-def adaptive_optimizer(eps: Scalar, *, maximize: bool) -> optax.GradientTransformationExtraArgs:
+def adaptive_optimizer(eps: Scalar, *, maximize: bool) -> "optax.GradientTransformationExtraArgs":
     """Steps by `u / max(sqrt(g . u / eps), 2e-8)`, with the dot product over all parameters.
 
     `u` is the `natural_grads` of `update(grads, state, params, natural_grads=None)`, or `g` itself,
@@ -100,6 +107,8 @@ def adaptive_optimizer(eps: Scalar, *, maximize: bool) -> optax.GradientTransfor
         >>> updates.tolist()
         [0.0, -2.0]
     """
+    import optax
+
     check_number("eps", eps, 0, ends="()")
 
     def update(updates: PyTree, state: Any, params: Any = None, natural_grads: PyTree = None, **_: Any) -> Any:
@@ -138,7 +147,9 @@ def clip_grad_norms(groups: Any, max_norm: Scalar = math.inf) -> ClippedGrads:
     return _clip_groups(_as_floats("groups", groups), max_norm)
 
 
-def _directed(descent: optax.GradientTransformation, maximize: bool) -> optax.GradientTransformationExtraArgs:
+def _directed(descent: "optax.GradientTransformation", maximize: bool) -> "optax.GradientTransformationExtraArgs":
+    import optax
+
     check_choice("maximize", maximize, (True, False))
     return optax.chain(descent, optax.scale(-1.0 if maximize else 1.0))
 

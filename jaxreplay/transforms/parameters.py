@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.node import Node, check_made_with, check_state
-from jaxreplay.numerics import default_float
-from jaxreplay.settings import Scalar, Settings, check_number, compiled, is_concrete
+from jaxreplay.base.node import Node, check_made_with, check_state
+from jaxreplay.base.numerics import default_float
+from jaxreplay.base.settings import Scalar, Settings, check_number, compiled, is_concrete
+from jaxreplay.base.types import Shape
+from jaxreplay.base.validation import as_array, validate_array
 from jaxreplay.transforms.moments import Sum
 from jaxreplay.transforms.tables import Cells, Index, as_shape
-from jaxreplay.validation import Shape, as_array, validate_array
 
 
 class ParameterState(Node):

@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.node import Node, check_made_with, check_state
-from jaxreplay.numerics import saturating_add, select
-from jaxreplay.settings import Scalar, Settings, check_number, compiled, env_shape
+from jaxreplay.base.node import Node, check_made_with, check_state
+from jaxreplay.base.numerics import saturating_add, select
+from jaxreplay.base.settings import Scalar, Settings, check_number, compiled, env_shape
+from jaxreplay.base.types import ArrayLike, Shape
+from jaxreplay.base.validation import as_array, float_spec, leading_shape, validate, validate_array, validate_flags
 from jaxreplay.transforms.moments import Moments, Sum
 from jaxreplay.transforms.normalizers import scale_down, standard_scaling
-from jaxreplay.validation import Shape, as_array, float_spec, leading_shape, validate, validate_array, validate_flags
 
 
 class RewardNormalizerState(Node):
@@ -59,7 +60,9 @@ class RewardStream(Settings):
         abstract = isinstance(example, jax.ShapeDtypeStruct)
         return float_spec("example_reward", example if abstract else as_array("example_reward", example))
 
-    def _validate_step(self, like: jax.Array, envs: Shape, rewards: Any, done: Any, mask: Any) -> tuple[Any, ...]:
+    def _validate_step(
+        self, like: jax.Array, envs: Shape, rewards: ArrayLike, done: ArrayLike, mask: ArrayLike | None
+    ) -> tuple[Any, ...]:
         """Checks a step for a state whose rewards are `like`, of environments `envs`."""
         check_made_with("num_envs", envs[0] if len(envs) == 1 else envs or None, self.num_envs)
         remedy = f"It has one reward like init's example for each environment, and num_envs is {self.num_envs}."
@@ -113,7 +116,7 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
         return RewardNormalizerState(returns, Moments.prior(like, self.prior_count))
 
     def update(
-        self, state: RewardNormalizerState, rewards: Any, *, done: Any, mask: Any = None
+        self, state: RewardNormalizerState, rewards: ArrayLike, *, done: ArrayLike, mask: ArrayLike | None = None
     ) -> RewardNormalizerState:
         """Takes in one step.
 
@@ -127,7 +130,7 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
         envs = leading_shape("state", state.returns, state.moments.mean.high)
         return self._update(state, *self._validate_step(state.returns, envs, rewards, done, mask))
 
-    def normalize(self, state: RewardNormalizerState, rewards: Any) -> jax.Array:
+    def normalize(self, state: RewardNormalizerState, rewards: ArrayLike) -> jax.Array:
         """`clip(rewards / max(std, 1e-8))`, for rewards `[*B, *R]` with any leading axes."""
         check_state(state, RewardNormalizerState)
         rewards, like = as_array("rewards", rewards), state.moments.mean.high
@@ -135,7 +138,7 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
 
     @compiled
     def _update(
-        self, state: RewardNormalizerState, rewards: jax.Array, done: jax.Array, mask: Any
+        self, state: RewardNormalizerState, rewards: jax.Array, done: jax.Array, mask: jax.Array | None
     ) -> RewardNormalizerState:
         returns = jnp.asarray(self.gamma, rewards.dtype) * state.returns + rewards
         moments = state.moments.merge(Moments.of(returns, self._env_shape, mask))
@@ -175,7 +178,9 @@ class EpisodeTracker(RewardStream):
         open_length, length, count = (jnp.zeros(self._env_shape, int) for _ in range(3))
         return EpisodeTrackerState(Sum.of(open_total), open_length, EpisodeStats(total, length, count))
 
-    def update(self, state: EpisodeTrackerState, rewards: Any, *, done: Any, mask: Any = None) -> EpisodeTrackerState:
+    def update(
+        self, state: EpisodeTrackerState, rewards: ArrayLike, *, done: ArrayLike, mask: ArrayLike | None = None
+    ) -> EpisodeTrackerState:
         """Takes in one step, with the arguments of `RewardNormalizer.update`."""
         check_state(state, EpisodeTrackerState)
         return _track(state, *self._validate_step(state.total.high, state.length.shape, rewards, done, mask))
@@ -189,7 +194,9 @@ class EpisodeTracker(RewardStream):
 
 
 @compiled
-def _track(state: EpisodeTrackerState, rewards: jax.Array, done: jax.Array, mask: Any) -> EpisodeTrackerState:
+def _track(
+    state: EpisodeTrackerState, rewards: jax.Array, done: jax.Array, mask: jax.Array | None
+) -> EpisodeTrackerState:
     total, length = state.total.add(rewards), saturating_add(state.length, 1)
     finished = select(done, EpisodeStats(total.value, length, saturating_add(state.finished.count, 1)), state.finished)
     stepped = EpisodeTrackerState(_restart(done, total), _restart(done, length), finished)

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.numerics import float_dtype
-from jaxreplay.settings import Settings, check_size, compiled, is_concrete
+from jaxreplay.base.numerics import float_dtype
+from jaxreplay.base.settings import Settings, check_size, compiled, is_concrete
+from jaxreplay.base.types import ArrayLike, DType, Shape
+from jaxreplay.base.validation import as_array, check_key, validate_array
 from jaxreplay.transforms.tables import as_shape
-from jaxreplay.validation import Shape, as_array, check_key, validate_array
 
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
@@ -34,9 +35,9 @@ class Box(Settings, leaves=("low", "high")):
     low: Any
     high: Any
     shape: Shape
-    dtype: np.dtype[Any]
+    dtype: DType
 
-    def __init__(self, low: Any, high: Any, shape: Shape | None = None, dtype: Any = jnp.float32) -> None:
+    def __init__(self, low: ArrayLike, high: ArrayLike, shape: Shape | None = None, dtype: Any = jnp.float32) -> None:
         dtype = jax.dtypes.canonicalize_dtype(dtype)
         if not (jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)):
             raise TypeError(f"dtype: expected a float or integer dtype, got {dtype}.")
@@ -67,7 +68,7 @@ class Box(Settings, leaves=("low", "high")):
         check_key(key)
         return self._sample_floats(key) if jnp.issubdtype(self.dtype, jnp.floating) else self._sample_ints(key)
 
-    def contains(self, x: Any) -> jax.Array:
+    def contains(self, x: ArrayLike) -> jax.Array:
         """Whether one item `[*shape]` is within the bounds, as a bool scalar. NaN never is."""
         return _contains(self, x, self.low, self.high)
 
@@ -131,7 +132,7 @@ class Discrete(Settings):
         return ()
 
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> DType:
         """int32."""
         return np.dtype(np.int32)
 
@@ -145,7 +146,7 @@ class Discrete(Settings):
         check_key(key)
         return jax.random.randint(key, (), 0, self.n, self.dtype)
 
-    def contains(self, x: Any) -> jax.Array:
+    def contains(self, x: ArrayLike) -> jax.Array:
         """Whether one integer is in the space, as a bool scalar."""
         return _contains(self, x, 0, self.n - 1)
 
@@ -154,7 +155,7 @@ class Discrete(Settings):
         return jnp.zeros((), self.dtype)
 
 
-def _as_bound(name: str, bound: Any, shape: Shape, dtype: Any) -> Any:
+def _as_bound(name: str, bound: Any, shape: Shape, dtype: DType) -> Any:
     """A bound in the box's shape and dtype: a read-only NumPy array, unless it is traced."""
     given = shape if bound.shape else ()
     if not is_concrete(bound):

@@ -1,15 +1,15 @@
 """The running mean and standard deviation of pytrees."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.node import Node, check_state
-from jaxreplay.settings import Scalar, Settings, check_number, compiled
+from jaxreplay.base.node import Node, check_state
+from jaxreplay.base.settings import Scalar, Settings, check_number, compiled
+from jaxreplay.base.types import ArrayLike, AxisName, PyTree
+from jaxreplay.base.validation import float_spec, leading_shape, validate_batch
 from jaxreplay.transforms.moments import Moments, map_nodes
-from jaxreplay.validation import PyTree, float_spec, leading_shape, validate_batch
 
 
 class StandardizationState(Node):
@@ -35,7 +35,7 @@ class Standardizer(Settings, leaves=("min_rate", "prior_count")):
         return StandardizationState(jax.tree.map(lambda leaf: Moments.prior(leaf, self.prior_count), like))
 
     def update(
-        self, state: StandardizationState, x: PyTree, *, mask: Any = None, axis_name: Any = None
+        self, state: StandardizationState, x: PyTree, *, mask: ArrayLike | None = None, axis_name: AxisName = None
     ) -> StandardizationState:
         """Takes in one item or a batch.
 
@@ -48,7 +48,9 @@ class Standardizer(Settings, leaves=("min_rate", "prior_count")):
         return self._update(state, *validate_batch(x, mask, means_of(state)), axis_name=axis_name)
 
     @compiled
-    def _update(self, state: StandardizationState, x: PyTree, mask: Any, *, axis_name: Any) -> StandardizationState:
+    def _update(
+        self, state: StandardizationState, x: PyTree, mask: jax.Array | None, *, axis_name: AxisName
+    ) -> StandardizationState:
         leading = leading_shape("x", x, means_of(state))
 
         def merge(leaf: jax.Array, moments: Moments) -> Moments:

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.node import Node, static
-from jaxreplay.settings import check_size, is_concrete
-from jaxreplay.validation import PyTree, Shape, as_array
+from jaxreplay.base.node import Node, static
+from jaxreplay.base.settings import check_size, is_concrete
+from jaxreplay.base.types import PyTree, Shape
+from jaxreplay.base.validation import as_array
 
 Index = Any
 """A tuple of one int or int array for each axis. A table of one axis needs no tuple."""

@@ -6,11 +6,12 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.node import check_made_with
-from jaxreplay.numerics import default_float
-from jaxreplay.settings import Scalar, Settings, check_choice, check_number, compiled
+from jaxreplay.base.node import check_made_with
+from jaxreplay.base.numerics import default_float
+from jaxreplay.base.settings import Scalar, Settings, check_choice, check_number, compiled
+from jaxreplay.base.types import ArrayLike, Shape
+from jaxreplay.base.validation import as_array, validate_flags
 from jaxreplay.transforms.tables import Cells, Index, as_shape
-from jaxreplay.validation import Shape, as_array, validate_flags
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,7 @@ class EligibilityTrace(Settings):
         table = self._validate(table)
         return table * jnp.asarray(factor, table.dtype)
 
-    def reset(self, table: jax.Array, done: Any = True) -> jax.Array:
+    def reset(self, table: jax.Array, done: ArrayLike = True) -> jax.Array:
         """Zeroes the table if the scalar `done` is true."""
         return jnp.where(validate_flags("done", done, ()), 0, self._validate(table))
 

@@ -7,14 +7,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.loops import repeat
-from jaxreplay.node import Node, check_made_with
-from jaxreplay.numerics import default_float
-from jaxreplay.settings import Scalar, check_choice, check_number, check_size, compiled
+from jaxreplay.base.loops import repeat
+from jaxreplay.base.node import Node, check_made_with
+from jaxreplay.base.numerics import default_float
+from jaxreplay.base.settings import Scalar, check_choice, check_number, check_size, compiled
+from jaxreplay.base.types import ArrayLike, Shape
+from jaxreplay.base.validation import as_array, validate_array
 from jaxreplay.transforms.moments import Moments, Sum
 from jaxreplay.transforms.parameters import TableParameter
 from jaxreplay.transforms.tables import Cells, Index
-from jaxreplay.validation import Shape, as_array, validate_array
 
 
 class VarianceParameterState(Node):
@@ -93,7 +94,7 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
         return VarianceParameterState(Sum.of(zeros()), targets, zeros(), zeros())
 
     def update(
-        self, state: VarianceParameterState, index: Index = (), *, target: Any, factor: Any = 1.0
+        self, state: VarianceParameterState, index: Index = (), *, target: ArrayLike, factor: ArrayLike = 1.0
     ) -> VarianceParameterState:
         """Records a target for each cell that `index` names, one visit after another in row-major order.
 
@@ -113,7 +114,7 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
         return self._update(state, cells, target, factor)
 
     def step(
-        self, state: VarianceParameterState, index: Index = (), *, target: Any, factor: Any = 1.0
+        self, state: VarianceParameterState, index: Index = (), *, target: ArrayLike, factor: ArrayLike = 1.0
     ) -> tuple[VarianceParameterState, jax.Array]:
         """`update`, then `read`: the new state and the values `[*V]`."""
         state = self.update(state, index, target=target, factor=factor)

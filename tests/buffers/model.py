@@ -16,6 +16,7 @@ class Step:
     next_obs: float
     terminated: bool
     truncated: bool
+    extras: int
     priority: float = math.nan
     room: int = 1  # of the capacity
     split: bool = False
@@ -120,16 +121,19 @@ class StreamModel:
         obs, next_obs = step.obs, step.next_obs
         if stacked and k > 1:
             episode = next(episode for episode in self.episodes(env) if index in episode)
-            obs = ([0] * k + [self.steps[env][i].obs for i in episode if i <= index])[-k:]
+            frames = [self.steps[env][i].obs for i in episode if i <= index]
+            obs = ([frames[0] if self.buffer.frame_padding == "edge" else 0] * k + frames)[-k:]
             next_obs = [*obs[1:], step.next_obs]
         truncated = step.truncated or (step.split and not step.terminated)
-        fields = obs, step.action, step.reward, next_obs, step.terminated, truncated, -step.action
+        fields = obs, step.action, step.reward, next_obs, step.terminated, truncated, step.extras
         names = "obs", "action", "reward", "next_obs", "terminated", "truncated", "extras"
         return dict(zip(names, fields, strict=True))
 
     def read(self, item):
         """The fields of an item's row, those of its data among them."""
         buffer, (env, start, stop) = self.buffer, item
+        if isinstance(buffer, jxr.TransitionBuffer) and buffer.horizon:
+            stop = min(stop, start + buffer.horizon)
         steps = [self.step(env, index) for index in range(start, stop)]
         rewards = [step["reward"] for step in steps]
         if isinstance(buffer, jxr.TransitionBuffer):
@@ -146,6 +150,33 @@ class StreamModel:
         row = {name: rows + [np.zeros_like(rows[0])] * (length - len(rows)) for name, rows in row.items()}
         return row | {"lengths": len(steps)} | ({"totals": sum(rewards)} if "returns" in row else {})
 
+    def around(self, item):
+        """The held steps of an item's episode, as indices, and whether its last is among them."""
+        env, start, _ = item
+        past, cross = self.steps[env], getattr(self.buffer, "boundary", None) == "cross"
+        ends = [] if cross else [index for index, step in enumerate(past) if step.last or step.split]
+        first = max([self.oldest[env]] + [end + 1 for end in ends if end < start])
+        last = min([len(past) - 1] + [end for end in ends if end >= start])
+        return range(first, last + 1), last in ends
+
+    def extent(self, item):
+        if item not in self.priorities:
+            return {"before": 0, "after": 0, "ended": False, "valid": False}
+        steps, ended = self.around(item)
+        return {"before": item[1] - steps[0], "after": steps[-1] - item[1], "ended": ended, "valid": True}
+
+    def window(self, item, offset, pad):
+        """The step at an offset from an item, or None for zeros; and whether it is inside the episode."""
+        if item not in self.priorities:
+            return None, False
+        steps, index = self.around(item)[0], item[1] + offset
+        nearest = min(max(index, steps[0]), steps[-1])
+        return self.step(item[0], nearest) if index in steps or pad == "edge" else None, index in steps
+
+    def overwrite(self, item, offset, **fields):
+        if self.window(item, offset, "zeros")[1]:
+            vars(self.steps[item[0]][item[1] + offset]).update(fields)
+
     def returns(self, rewards):
         gamma, horizon = self.buffer.gamma, self.buffer.horizon
         return [sum(r * gamma**k for k, r in enumerate(rewards[t:][:horizon])) for t in range(len(rewards))]
@@ -161,4 +192,7 @@ class StreamModel:
                     for step, value in zip(episode, self.returns(rewards), strict=True):
                         step.update(returns=value, totals=sum(rewards))
                     episode = []
+            starts = {index: start for _, start, stop in self.items(env) for index in range(start, stop)}
+            for index, row in enumerate(rows, self.oldest[env]):
+                row["offsets"] = index - starts.get(index, index)
         return rows

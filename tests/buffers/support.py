@@ -1,13 +1,38 @@
 """Small helpers for the buffers' tests."""
 
+import contextlib
+import dataclasses
+from unittest import mock
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as jxr
+from jaxreplay.storage import layout
 
 KEY = np.array([0, 7], np.uint32)
 EXAMPLE = jxr.Transition(0, 0, 0.0, 0, terminated=False, truncated=False)
 EXACT = jxr.Prioritized(alpha=1.0, beta=1.0, epsilon=0.0)
+
+
+@dataclasses.dataclass(frozen=True)
+class TimeMajor(layout.Layout):
+    """No platform has this one. It shows that only tables know where rows lie."""
+
+    def index(self, place, num_envs, rows):
+        return place.row * num_envs + place.env
+
+
+@contextlib.contextmanager
+def laid_out(name):
+    """Inside, `init` lays out its tables as on that platform, or "time-major"."""
+    if name == "time-major":
+        patch = mock.patch.object(layout, "Layout", TimeMajor)
+    else:
+        patch = mock.patch.object(jax, "default_backend", return_value=name)
+    with patch:
+        yield
 
 
 def steps(obs, *, reward=None, next_obs=None, terminated=None, truncated=None):
@@ -35,6 +60,18 @@ def with_priorities(priorities, sampler=EXACT, capacity=None):
     """An `ItemBuffer` and a state that holds 0, 1, 2, ... at these priorities."""
     buffer = jxr.ItemBuffer(capacity or len(priorities), sampler=sampler)
     return buffer, buffer.extend(buffer.init(0), np.arange(len(priorities)), priorities=priorities)
+
+
+def bits(tree):
+    """The structure, and each leaf's kind, type and bytes."""
+
+    def of(leaf):
+        if not hasattr(leaf, "dtype"):
+            return leaf
+        plain = jax.random.key_data(leaf) if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key) else leaf
+        return isinstance(leaf, jax.Array), str(leaf.dtype), leaf.shape, np.asarray(plain).tobytes()
+
+    return jax.tree.structure(tree), [of(leaf) for leaf in jax.tree.leaves(tree)]
 
 
 def assert_same(a, b):

@@ -15,7 +15,9 @@ UNIFORM = jxr.SequenceBuffer(1500, 4, stride=2, num_envs=3)
 def learn(buffer, state):
     state = buffer.add(state, steps(OBS[0]))
     batch = buffer.sample(state, KEY, 64)
-    return buffer.update_priorities(state, batch.ids, batch.data.action.reshape(64, -1)[:, 0]), batch
+    window = buffer.read(state, batch.ids, range(-20, 20, 7), pad="edge")
+    state = buffer.overwrite(state, batch.ids, reward=window.data.reward[:, -1])
+    return buffer.update_priorities(state, batch.ids, batch.data.action.reshape(64, -1)[:, 0]), (batch, window)
 
 
 @pytest.mark.parametrize("buffer", [PRIORITIZED, UNIFORM], ids=["prioritized", "uniform"])

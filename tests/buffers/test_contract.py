@@ -98,7 +98,11 @@ def test_the_rest_of_the_protocol_traces_to_the_same_types_and_lowers_for_accele
             reads += [buffer.sample_steps(state, KEY, (2, 3), recent=2), buffer.summary(state)]
         if not isinstance(buffer, jxr.ItemBuffer):
             state = buffer.end_episodes(state)
-            reads.append(buffer.history(state))
+            state = buffer.overwrite(state, batch.ids, offsets=range(2), action=np.ones((4, 2), int))
+            reads += [buffer.history(state), buffer.extent(state, batch.ids)]
+            reads += [buffer.read(state, batch.ids, range(-2, 2), pad=pad) for pad in ("zeros", "edge")]
+        else:
+            state = buffer.overwrite(state, batch.ids, batch.data.replace(obs=None))
         return state, reads
 
     state, function = jax.eval_shape(buffer.init, EXAMPLE), jax.jit(everything)
@@ -161,7 +165,7 @@ def test_a_huge_state_prints_from_its_counts_alone(compilations):
     buffer = jxr.TransitionBuffer(2**24, n_step=3, num_envs=2)
     state = buffer.init(jxr.Transition(False, False, np.float16(0), False, terminated=False, truncated=None))
     before = compilations()
-    assert repr(state).startswith("BufferState(TransitionBuffer, size=0, capacity=16777216, bytes=100,663,")
+    assert repr(state).startswith("BufferState(TransitionBuffer, size=0, capacity=16777216, bytes=150,99")
     assert compilations() - before <= 1
 
 

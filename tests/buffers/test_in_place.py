@@ -7,9 +7,10 @@ import pytest
 
 import jaxreplay as jxr
 from tests.buffers.support import KEY
+from tests.buffers.whole_step import arguments, every_buffer, looped
 
 E, CAPACITY = 4, 2**22
-SMALLEST_COPY = CAPACITY  # bytes: the array of one-byte flags
+SMALLEST_COPY = CAPACITY  # bytes: an array of one-byte flags
 OBS = {"state": np.zeros(8, np.float32), "half": np.zeros(2, jnp.bfloat16)}
 EXAMPLE = jxr.Transition(OBS, 0, 0.0, OBS, terminated=False, truncated=False)
 STEP = jax.tree.map(lambda leaf: np.stack([leaf] * E), EXAMPLE)
@@ -58,6 +59,24 @@ def test_add_sample_and_update(buffer, form):
         args = jax.eval_shape(lambda args: jax.tree.map(lambda leaf: jnp.stack([leaf] * 2), args), args)
     step = {"scan": in_scan(buffer), "cond": in_cond(buffer), "vmap": jax.vmap(in_scan(buffer))}[form]
     assert scratch(step, *args) < SMALLEST_COPY / 8
+
+
+@pytest.mark.parametrize(("name", "seeds"), [*((name, ()) for name in every_buffer(CAPACITY)), ("rainbow", (2,))])
+def test_extent_read_and_overwrite(name, seeds):
+    buffer = every_buffer(CAPACITY)[name]
+    assert scratch(looped(buffer, seeds), *arguments(buffer, OBS, seeds)) < SMALLEST_COPY / 8
+
+
+def test_reading_around_needs_no_more_memory_for_a_larger_buffer():
+    def used(capacity):
+        buffer = jxr.TransitionBuffer(capacity, num_envs=E)
+
+        def read(state, ids):
+            return state, buffer.extent(state, ids), buffer.read(state, ids, range(-8, 8), pad="edge")
+
+        return scratch(read, jax.eval_shape(buffer.init, EXAMPLE), np.arange(64))
+
+    assert used(2**26) == used(2**14)
 
 
 @pytest.mark.parametrize("name", ["rainbow", "episode"])
@@ -146,24 +165,3 @@ def test_compact_rainbow_is_within_a_percent_of_one_frame_for_each_step():
     frame = jax.ShapeDtypeStruct((84, 84), np.uint8)
     state = jax.eval_shape(buffer.init, EXAMPLE.replace(obs=frame, next_obs=frame))
     assert sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state)) < 1.01 * 2**16 * 84 * 84
-
-
-def test_check_in_place_passes_a_good_step_and_names_the_leaves_of_a_bad_one():
-    buffer = BUFFERS["uniform"]
-    state = jax.eval_shape(buffer.init, EXAMPLE)
-    jxr.check_in_place(in_scan(buffer), state, STEP, KEY)
-
-    def sample_then_add(step, state):
-        return buffer.add(state, step), buffer.sample(state, KEY, 16)
-
-    with pytest.raises(ValueError, match=r"(?s)args\[1\].*\['state'\]: float32\[\d+, 8\].*Add first"):
-        jxr.check_in_place(sample_then_add, STEP, state, donate_argnums=1)
-
-    def maybe_add(state, go):
-        return jax.lax.cond(go, lambda state: buffer.add(state, STEP), lambda state: state, state)
-
-    states = jax.eval_shape(jax.vmap(lambda _: buffer.init(EXAMPLE)), np.zeros(2))
-    with pytest.raises(ValueError, match="Pass mask="):
-        jxr.check_in_place(jax.vmap(maybe_add), states, np.ones(2, bool))
-    with pytest.raises(ValueError, match="donate_argnums"):
-        jxr.check_in_place(maybe_add, state, True, donate_argnums=2)

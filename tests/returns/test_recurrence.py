@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxreplay.returns import recurrence
-from jaxreplay.returns.steps import along_time
+from jaxreplay.returns.trajectory import along_time
 from tests.returns.model import assert_close, expected, map_arrays, outputs, random_arguments, takes
 
 FORMS = {"scan": recurrence.by_scan, "in_place": recurrence.in_place, "doubling": recurrence.by_doubling}

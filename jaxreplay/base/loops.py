@@ -1,0 +1,107 @@
+"""Loops in forms that suit `shard_map` and XLA's in-place analysis."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.base.types import PyTree
+
+Carry = TypeVar("Carry")
+Result = TypeVar("Result")
+
+
+def varying_like(carry: Carry, inputs: PyTree) -> Carry:
+    """Under `shard_map`, marks a loop's carry as differing between shards wherever any input does.
+
+    A carry must have its final type from the start. XLA removes the selects.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return carry
+    true = jnp.bool_(True)
+    for leaf in jax.tree.leaves((carry, inputs)):
+        true &= jnp.ones_like(leaf, bool, shape=())
+    marked: Carry = jax.tree.map(lambda leaf: jax.lax.select(true, leaf, leaf), carry)
+    return marked
+
+
+def repeat(trips: int, body: Callable[[jax.Array, Carry], Carry], carry: Carry, inputs: PyTree) -> Carry:
+    """A `fori_loop` with an int32 index, whose body reads `inputs` besides its carry."""
+    result: Carry = jax.lax.fori_loop(jnp.int32(0), jnp.int32(trips), body, varying_like(carry, inputs))
+    return result
+
+
+def repeat_briefly(trips: int, body: Callable[[jax.Array, Carry], Carry], carry: Carry, inputs: PyTree) -> Carry:
+    """`repeat` for a few cheap trips. An accelerator pays for each trip, so there they are unrolled and fuse."""
+
+    def loop(carry: Carry, unroll: bool) -> Carry:
+        indices = jnp.arange(trips, dtype=jnp.int32)
+        return jax.lax.scan(lambda carry, i: (body(i, carry), None), carry, indices, unroll=unroll)[0]
+
+    result: Carry = jax.lax.platform_dependent(
+        varying_like(carry, inputs), cpu=lambda carry: loop(carry, False), default=lambda carry: loop(carry, True)
+    )
+    return result
+
+
+def read_first(read: Callable[[jax.Array], Result], index: jax.Array, inputs: PyTree) -> tuple[Result, jax.Array]:
+    """Returns `read(index)`, and `index` again in a form that XLA cannot compute before that read.
+
+    XLA copies an array when it cannot prove that a read of it precedes a write. It can for a write
+    that depends on the returned index. A plain data dependence does not last, as fusion repeats the
+    read in each consumer. Older compilers for the CPU drop `optimization_barrier` before they fuse, so
+    there the read sits in a loop whose single trip is hidden from them.
+    """
+
+    def trip(i: jax.Array, carry: Any) -> Any:
+        same = carry[1] + i.astype(index.dtype)
+        return varying_like((read(same), same), inputs)
+
+    def in_loop(both: Any) -> Any:
+        one = jax.lax.optimization_barrier(np.int32(1))
+        return jax.lax.fori_loop(np.int32(0), one, trip, (jax.tree.map(jnp.zeros_like, both[0]), both[1]))
+
+    both = varying_like((read(index), index), inputs)
+    result: tuple[Result, jax.Array] = jax.lax.platform_dependent(
+        both, cpu=in_loop, default=jax.lax.optimization_barrier
+    )
+    return result
+
+
+def after(read: Result, index: jax.Array) -> tuple[Result, jax.Array]:
+    """Returns both, `index` in a form that XLA cannot compute before it has gathered each leaf of `read`.
+
+    It serves as `read_first` does, for leaves that are too large to pass through a loop. On a CPU, where
+    a barrier may not last, `index` gains a zero that is made from one element of each leaf.
+    """
+
+    def add_zeros(both: tuple[Result, jax.Array]) -> tuple[Result, jax.Array]:
+        read, index = both
+        for leaf in jax.tree.leaves(read):
+            if leaf.size:
+                element = leaf[(0,) * leaf.ndim]
+                index += (element == jnp.zeros_like(element)).astype(index.dtype) >> 1
+        return read, index
+
+    both = varying_like((read, index), ())
+    result: tuple[Result, jax.Array] = jax.lax.platform_dependent(
+        both, cpu=add_zeros, default=jax.lax.optimization_barrier
+    )
+    return result
+
+
+def count_leading(holds: Callable[[jax.Array], jax.Array], most: int, like: jax.Array, inputs: PyTree) -> jax.Array:
+    """By bisection, for how many of the indices `0 .. most - 1` a test `holds`, for each entry of `like`.
+
+    The test must be true up to some index and false from there on.
+    """
+    bits = most.bit_length()
+
+    def halve(i: jax.Array, count: jax.Array) -> jax.Array:
+        guess = jnp.minimum(count + (jnp.int32(1 << bits >> 1) >> i), most)
+        return jnp.where(holds(guess - 1), guess, count)
+
+    start = jnp.zeros_like(like, jnp.int32)
+    return repeat_briefly(bits, halve, start, inputs) if most else start

@@ -1,0 +1,92 @@
+"""One step of an environment, and the checks of steps that a user gives."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.base.node import Node
+from jaxreplay.base.types import PyTree, Shape
+from jaxreplay.base.validation import as_array, spec_of, validate, validate_flags
+
+
+class Transition(Node):
+    """A step as the environment produced it, or many with leading axes.
+
+    Write `Transition(obs, action, reward, next_obs, terminated=..., truncated=...)`: both flags are
+    required, by name. `step.replace(extras=...)` gives a changed copy.
+
+    Attributes:
+        obs: What the agent saw: any pytree.
+        action: What it did: any pytree.
+        reward: One array, which may have trailing axes for agents or objectives.
+        next_obs: The true successor of `obs`, also at an episode's end: never an auto-reset observation.
+        terminated: The episode and its value end here. It wins if both flags are set.
+        truncated: The episode ends here but its value goes on, as at a time limit. None means never.
+        extras: Any pytree that describes the step itself, such as a log-probability or recurrent state.
+            What a target needs of the successor, such as an action mask, belongs in the observations.
+
+    Examples:
+        >>> Transition(0.0, 1, 0.5, 1.0, terminated=False, truncated=None).reward
+        0.5
+    """
+
+    obs: PyTree
+    action: PyTree
+    reward: PyTree
+    next_obs: PyTree
+    _: dataclasses.KW_ONLY
+    terminated: PyTree
+    truncated: PyTree
+    extras: PyTree = None
+
+
+def step_spec(example: Transition) -> Transition:
+    """The shapes and dtypes in which to store steps like `example`."""
+    _check_transition("example", example)
+    spec: Transition = spec_of("example", example)
+    for name in ("terminated", "truncated"):
+        flag = getattr(spec, name)
+        if (flag is not None or name == "terminated") and getattr(flag, "shape", None) != ():
+            raise ValueError(
+                f"example.{name}: expected one flag of shape (), got {flag}. init takes one step "
+                "of one environment, without batch axes, and agents share their episode's flags."
+            )
+    if not isinstance(spec.reward, jax.ShapeDtypeStruct):
+        raise TypeError(f"example.reward: expected one array, got {spec.reward}. Stack several on a last axis.")
+    jax.eval_shape(lambda next_obs: validate("example.next_obs", next_obs, spec.obs), spec.next_obs)
+    floating = jnp.issubdtype(spec.reward.dtype, jnp.floating)
+    return spec if floating else spec.replace(reward=jax.ShapeDtypeStruct(spec.reward.shape, jnp.float32))
+
+
+def validate_steps(data: Transition, spec: Transition, envs: Shape, many: bool) -> tuple[Transition, Shape]:
+    """One step of each environment, or `many` along a time axis, in the dtypes of `spec`; and their leading axes."""
+    _check_transition("data", data)
+    leading = as_array("data.terminated", data.terminated).shape
+    if leading[many:] != envs or len(leading) < many:
+        expected = ", ".join(["T"] * many + [str(n) for n in envs])
+        num_envs = envs[0] if envs else None
+        raise ValueError(
+            f"data.terminated: expected shape [{expected}] for num_envs={num_envs}, got shape {leading}. "
+            "add takes one step of each environment, and extend many along a leading time axis."
+        )
+    never = np.zeros(leading, bool)
+    fields = {
+        name: validate(f"data.{name}", getattr(data, name), getattr(spec, name), leading)
+        for name in ("obs", "action", "next_obs", "extras")
+    }
+    return Transition(
+        reward=validate("data.reward", as_array("data.reward", data.reward), spec.reward, leading),
+        terminated=validate_flags("data.terminated", data.terminated, leading),
+        truncated=validate_flags("data.truncated", never if data.truncated is None else data.truncated, leading),
+        **fields,
+    ), leading
+
+
+def _check_transition(name: str, value: object) -> None:
+    if not isinstance(value, Transition):
+        raise TypeError(
+            f"{name}: expected a Transition, got {type(value).__name__}. Wrap the step in jaxreplay.Transition, "
+            "or use an ItemBuffer for any other pytree."
+        )

@@ -1,0 +1,119 @@
+"""Choosing items, and describing the chosen ones in a `Batch` that has no data yet."""
+
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.base.loops import after
+from jaxreplay.base.settings import Scalar, check_count, check_size, compiled, is_concrete
+from jaxreplay.base.types import AxisName, Count, Shape
+from jaxreplay.buffers.batch import Batch, NotEnoughData
+from jaxreplay.samplers.base import Chances
+from jaxreplay.states.kinds import BufferState
+from jaxreplay.storage.entries import Entries
+from jaxreplay.storage.ring import Place, Ring
+from jaxreplay.storage.steps import FIELDS
+
+BatchT = TypeVar("BatchT", bound=Batch)
+
+
+class Chosen(NamedTuple):
+    batch: Batch
+    start: Place  # each item's first step
+
+
+def draw(
+    state: BufferState,
+    key: jax.Array,
+    shape: Shape,
+    *,
+    min_size: Count,
+    beta: Scalar,
+    replace: bool,
+    recent: Count | None,
+    axis_name: AxisName,
+) -> Chosen:
+    ring = newest_only(state.offered, recent)
+    enough = has_min_size(state, min_size) & (state.sampler.drawable(ring) >= (1 if replace else shape[-1]))
+    chances = state.sampler.chances(ring, state.sampler.draw(ring, key, shape, replace).only(enough))
+    return Chosen(assemble(ring, chances, beta, -1, axis_name), state.items.first_step(chances.place))
+
+
+def describe(state: BufferState, item: Place, beta: Scalar) -> Chosen:
+    """Items that were named rather than drawn. Their weights are normalized over them all."""
+    chances = state.sampler.chances(state.offered, item)
+    return Chosen(assemble(state.offered, chances, beta), state.items.first_step(chances.place))
+
+
+def assemble(ring: Ring, chances: Chances, beta: Scalar, axes: int | None = None, axis_name: AxisName = None) -> Batch:
+    """A batch whose weights are normalized over `axes` (None: all of them) and the shards of `axis_name`."""
+    place, probabilities, logs, priorities = chances
+    drawable = place.valid & (logs > -jnp.inf)
+    logs = jnp.where(drawable if logs.ndim else drawable.any(), logs, jnp.inf)
+    rarest = jnp.min(logs, axes, keepdims=True, initial=jnp.inf) if logs.ndim else logs
+    if axis_name is not None:
+        rarest = jax.lax.pmin(rarest, axis_name)
+        probabilities = probabilities / jax.lax.axis_size(axis_name)
+    weights = jnp.exp(jnp.asarray(beta, jnp.float32) * jnp.where(logs > rarest, rarest - logs, 0))
+    return Batch(
+        data=None,
+        ids=ring.ids(place),
+        probabilities=jnp.where(drawable, probabilities, 0),
+        weights=jnp.where(drawable, weights, 0),
+        priorities=jnp.where(place.valid, priorities, 0),
+        valid=place.valid,
+    )
+
+
+def ids_last(state: BufferState, batch: BatchT) -> BatchT:
+    """The batch with ids that wait for all that `overwrite` could replace, so that a write by them is in place."""
+    if isinstance(state.store, Entries):
+        data, ids = after(batch.data, batch.ids)
+        return batch.replace(data=data, ids=ids)
+    fields, ids = after({name: getattr(batch.data, name) for name in FIELDS}, batch.ids)
+    return batch.replace(data=batch.data.replace(**fields), ids=ids)
+
+
+def newest_only(ring: Ring, recent: Count | None) -> Ring:
+    return ring if recent is None else ring.keeping(jnp.maximum(jnp.asarray(recent, jnp.int32), 0))
+
+
+@compiled
+def has_min_size(state: BufferState, min_size: Count) -> jax.Array:
+    return state.offered.size >= jnp.asarray(min_size, jnp.int32)
+
+
+def batch_shape(batch_size: int | tuple[int, int]) -> Shape:
+    shape = tuple(batch_size) if isinstance(batch_size, tuple | list) else (batch_size,)
+    if len(shape) not in (1, 2):
+        raise ValueError(f"batch_size: expected an int or (num_batches, batch_size), got {batch_size!r}.")
+    for size in shape:
+        check_size("batch_size", size)
+    return tuple(map(int, shape))
+
+
+def require_enough(state: BufferState, min_size: Count, recent: Count | None, needed: int) -> None:
+    """Checks `recent`, and raises `NotEnoughData` if the counts are concrete and too low."""
+    if recent is not None:
+        check_count("recent", recent)
+    if not is_concrete(state, min_size) or not is_concrete(supply := _supply(state, recent)):
+        return
+    size, drawable = map(int, supply)
+    if size < int(min_size):
+        remedy = "Add more steps, or ask can_sample first."
+        if state.store.is_full():
+            remedy += " It is full, so min_size may be out of reach: that counts items, and capacity steps."
+        raise NotEnoughData(f"The buffer offers {size} items and sampling needs {min_size} (min_size). {remedy}")
+    if needed and not drawable:
+        raise NotEnoughData(
+            f"Of the buffer's {size} items 0 have a positive priority, and sampling needs 1. Use epsilon > 0."
+        )
+    if drawable < needed:
+        raise NotEnoughData(f"There are {drawable} items to draw from, and a batch without replacement needs {needed}.")
+
+
+@compiled
+def _supply(state: BufferState, recent: Count | None) -> tuple[jax.Array, jax.Array]:
+    """How many items there are, and how many of them a draw chooses among."""
+    return state.offered.size, state.sampler.drawable(newest_only(state.offered, recent))

@@ -1,0 +1,159 @@
+"""Arrays to and from Orbax, a bounded part at a time.
+
+Orbax holds about three copies of whatever one call reads, so the arrays are spread over several
+Orbax checkpoints, and a large one is cut along an axis that is not sharded.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AbstractMesh, NamedSharding, Sharding
+
+from jaxreplay.base.types import DType, Shape
+
+Plan = dict[str, Any]  # an array's shape, dtype, the axis it is cut along, and pieces of [part, key, start, stop]
+
+PARTS, LEAST_PART_BYTES = 16, 2**24
+
+
+class Spans(NamedTuple):
+    """An array that is never made whole: `cut(start, stop)` makes a span of it along `axis`."""
+
+    shape: Shape
+    dtype: DType
+    axis: int
+    cut: Callable[[int, int], jax.Array]
+
+
+def plan(arrays: dict[str, Any]) -> dict[str, Plan]:
+    """Assigns the pieces of each array to parts. An empty array, which Orbax would refuse, has none.
+
+    `Spans` come last and share no part with the others, so the two kinds can be read apart.
+    """
+    sizes = {name: math.prod(array.shape) * array.dtype.itemsize for name, array in arrays.items()}
+    limit = max(sum(sizes.values()) // PARTS, LEAST_PART_BYTES)
+    plans, part = {}, -1
+    for lazy in (False, True):
+        used = limit  # so that the first piece opens a part
+        for key, (name, array) in enumerate(arrays.items()):
+            if isinstance(array, Spans) != lazy:
+                continue
+            axis = array.axis if lazy else _longest_whole_axis(array) if sizes[name] > limit else None
+            length = 1 if axis is None else array.shape[axis]
+            pieces, step = [], max(length * limit // max(sizes[name], 1), 1)
+            for start in range(0, length if sizes[name] else 0, step):
+                stop = min(start + step, length)
+                size = sizes[name] * (stop - start) // length
+                part, used = (part + 1, size) if used + size > limit else (part, used + size)
+                pieces.append([part, str(key), start, stop])
+            plans[name] = {"shape": list(array.shape), "dtype": str(array.dtype), "axis": axis, "pieces": pieces}
+    return plans
+
+
+def write(arrays: dict[str, Any], plans: dict[str, Plan], folder: Path) -> None:
+    import orbax.checkpoint as ocp  # takes seconds, so only those who save pay for it
+
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+        for part, pieces in _by_part(plans):
+            items = {key: _cut(arrays[name], plans[name]["axis"], start, stop) for name, key, start, stop in pieces}
+            checkpointer.save(folder / str(part), ocp.args.PyTreeSave(items))
+
+
+def read(plans: dict[str, Plan], targets: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Each array in NumPy if its target is, and otherwise where `placement` says."""
+
+    def piece_sharding(name: str) -> Sharding | None:
+        axis = plans[name]["axis"]
+        return placement(targets[name]) if axis is None or _is_whole(targets[name], axis) else None
+
+    cut_or_empty = [name for name, entry in plans.items() if entry["axis"] is not None or not entry["pieces"]]
+    arrays = {name: _zeros(plans[name], targets[name]) for name in cut_or_empty}
+    for name, start, piece in read_pieces(plans, {name: piece_sharding(name) for name in plans}, folder):
+        axis, on_host = plans[name]["axis"], is_on_host(targets[name])
+        if axis is None:
+            arrays[name] = piece if on_host else jax.device_put(piece, placement(targets[name]))
+        elif on_host:
+            _cut(arrays[name], axis, start, start + piece.shape[axis])[...] = piece
+        else:
+            arrays[name] = _paste(arrays[name], piece, start, axis).block_until_ready()
+        del piece  # before the next part is read
+    return arrays
+
+
+def read_pieces(
+    plans: dict[str, Plan], shardings: dict[str, Sharding | None], folder: Path
+) -> Iterator[tuple[str, int, Any]]:
+    """Each piece with its array's name and its start. Without a sharding it comes in NumPy."""
+    import orbax.checkpoint as ocp
+
+    def options(name: str) -> Any:
+        sharding = shardings[name]
+        return ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
+
+    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+        for part, pieces in _by_part(plans):
+            wanted = {key: options(name) for name, key, _, _ in pieces}
+            items = checkpointer.restore(folder / str(part), ocp.args.PyTreeRestore(restore_args=wanted))
+            for name, key, start, _ in pieces:
+                yield name, start, items.pop(key)
+
+
+def placement(target: object) -> Sharding | None:
+    """Where a loaded leaf must go, or None for JAX's default device without a commitment to it."""
+    sharding = getattr(target, "sharding", None) if getattr(target, "committed", True) else None
+    if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh)):
+        return sharding
+    # `jax.eval_shape` keeps a mesh's axes and drops its devices. Under `jax.set_mesh`, any new array has them.
+    current = jnp.zeros(()).sharding
+    if not (isinstance(current, NamedSharding) and current.mesh.abstract_mesh == sharding.mesh):
+        raise ValueError(
+            f"like: expected shardings that name their devices, got one on {sharding.mesh}. "
+            "Call load under jax.set_mesh(mesh), or give each leaf a NamedSharding on that mesh."
+        )
+    return NamedSharding(current.mesh, sharding.spec)
+
+
+def is_on_host(leaf: object) -> bool:
+    return isinstance(leaf, np.ndarray | np.generic)
+
+
+def _is_whole(array: jax.Array, axis: int) -> bool:
+    """Whether every device has all of this axis."""
+    sharding = placement(array)
+    return sharding is None or axis >= array.ndim or sharding.shard_shape(array.shape)[axis] == array.shape[axis]
+
+
+def _longest_whole_axis(array: jax.Array) -> int | None:
+    whole = [axis for axis in range(array.ndim) if _is_whole(array, axis)]
+    return max(whole, key=array.shape.__getitem__, default=None)
+
+
+def _by_part(plans: dict[str, Plan]) -> Iterator[tuple[int, list[tuple[str, str, int, int]]]]:
+    parts: dict[int, list[tuple[str, str, int, int]]] = {}
+    for name, entry in plans.items():
+        for part, key, start, stop in entry["pieces"]:
+            parts.setdefault(part, []).append((name, key, start, stop))
+    yield from sorted(parts.items())
+
+
+def _cut(array: Any, axis: int | None, start: int, stop: int) -> Any:
+    if isinstance(array, Spans):
+        return array.cut(start, stop)
+    return array if axis is None else array[(slice(None),) * axis + (slice(start, stop),)]
+
+
+def _zeros(entry: Plan, target: Any) -> Any:
+    if is_on_host(target):
+        return np.zeros(entry["shape"], entry["dtype"])
+    return jnp.zeros(entry["shape"], entry["dtype"], device=placement(target))
+
+
+@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
+def _paste(array: jax.Array, piece: jax.Array, start: int, axis: int) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(array, piece, start, axis)

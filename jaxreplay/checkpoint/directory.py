@@ -1,0 +1,94 @@
+"""A checkpoint on disk: a manifest that is replaced in one step, and the Orbax folder that it names."""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+import jax
+
+from jaxreplay.checkpoint.file_format import VERSION, Json
+from jaxreplay.checkpoint.files import PathLike, absolute, replacing
+
+_MANIFEST = "jaxreplay.json"
+_ARRAYS = re.compile(r"jaxreplay-arrays-(\d+)")
+
+
+def commit(path: PathLike, manifest: Json, write_arrays: Callable[[Path], None]) -> None:
+    """Writes the arrays beside the old ones, then points the manifest at them. Every process calls it."""
+    root = absolute(path)
+    names = [entry.name for entry in root.iterdir()] if root.is_dir() else []
+    foreign = [name for name in names if not _is_leftover(name)] if _MANIFEST not in names else []
+    if foreign or (root.exists() and not root.is_dir()):
+        raise FileExistsError(f"{root} holds something other than a checkpoint. Choose a new path or an empty folder.")
+    number = max((int(match[1]) for name in names if (match := _ARRAYS.fullmatch(name))), default=0) + 1
+    arrays = root / f"jaxreplay-arrays-{number}"
+    _wait_for_all("listed")
+    root.mkdir(parents=True, exist_ok=True)
+    try:
+        write_arrays(arrays)
+        if jax.process_index() == 0:
+            files = {file.relative_to(arrays).as_posix(): _digest(file) for file in arrays.rglob("*") if file.is_file()}
+            content = {"version": VERSION, "arrays": arrays.name, "files": files, **manifest}
+            with replacing(root / _MANIFEST) as file:
+                file.write(json.dumps(content | {"sha256": _seal(content)}).encode())
+    except (OSError, ValueError):  # TensorStore reports its failures as ValueError
+        shutil.rmtree(arrays, ignore_errors=True)  # on a full disk, it would keep the next save from fitting
+        raise
+    if jax.process_index() == 0:
+        for entry in root.iterdir():
+            if _is_leftover(entry.name) and entry != arrays:
+                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+    _wait_for_all("committed")
+
+
+def read_manifest(path: PathLike) -> Json:
+    file = absolute(path) / _MANIFEST
+    if not file.is_file():
+        raise FileNotFoundError(f"There is no finished checkpoint at {file.parent}: {_MANIFEST} is missing.")
+    try:
+        manifest: Json = json.loads(file.read_bytes())
+        newer = manifest["version"] > VERSION
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"The checkpoint is damaged: {file} cannot be read ({error!r}).") from error
+    if newer:
+        raise ValueError(
+            f"{file.parent} has format {manifest['version']}, and this jaxreplay reads up to {VERSION}. Upgrade it."
+        )
+    if manifest.pop("sha256", None) != _seal(manifest):
+        raise ValueError(f"The checkpoint is damaged: {file} has changed since it was saved.")
+    return manifest
+
+
+def verified_arrays(path: PathLike, manifest: Json) -> Path:
+    """The Orbax folder, once every file is as it was saved. Orbax itself reads altered values unawares."""
+    arrays: Path = absolute(path) / manifest["arrays"]
+    for name, digest in manifest["files"].items():
+        if not (file := arrays / name).is_file():
+            raise ValueError(f"The checkpoint is damaged: {file} is missing.")
+        if _digest(file) != digest:
+            raise ValueError(f"The checkpoint is damaged: {file} has changed since it was saved.")
+    return arrays
+
+
+def _is_leftover(name: str) -> bool:
+    """Whether an entry is one that a save makes and a later save removes."""
+    return bool(_ARRAYS.fullmatch(name)) or name.startswith(f".{_MANIFEST}.")
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _seal(content: Json) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def _wait_for_all(stage: str) -> None:
+    if jax.process_count() > 1:
+        from jax.experimental import multihost_utils
+
+        multihost_utils.sync_global_devices(f"jaxreplay-{stage}")

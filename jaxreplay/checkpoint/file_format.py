@@ -1,0 +1,56 @@
+"""What a manifest says of each buffer's state. `docs/checkpoints.md` describes the format.
+
+To change a name or its meaning, here or in a state's records, is to make a new version.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreplay.base.step import Transition
+from jaxreplay.base.types import PyTree
+from jaxreplay.states.kinds import State
+
+VERSION = 2
+
+Json = dict[str, Any]
+
+
+def describe_state(state: State) -> Json:
+    """A state's settings, and what it stores."""
+    spec = state.store.spec()
+    settings = {name: np.asarray(value).item() for name, value in state.settings}
+    for where, leaf in jax.tree_util.tree_leaves_with_path(spec):
+        settings["data" + jax.tree_util.keystr(where)] = f"{leaf.dtype}{list(leaf.shape)}"
+    return {"settings": settings, "example": _encode(spec)}
+
+
+def decode_example(encoded: Json) -> PyTree:
+    """The example that `describe_state` recorded. Raises `ValueError` if it had containers of the user's."""
+    match encoded:
+        case {"shape": shape, "dtype": dtype}:
+            return jax.ShapeDtypeStruct(tuple(shape), np.dtype(dtype))
+        case {"dict": pairs}:
+            return {key: decode_example(value) for key, value in pairs}
+        case {"list": values}:
+            return [decode_example(value) for value in values]
+        case {"tuple": values}:
+            return tuple(decode_example(value) for value in values)
+        case {"transition": fields}:
+            return Transition(**decode_example(fields))
+        case {"other": name}:
+            raise ValueError(f"The saved data holds a {name}, which a file cannot rebuild. Call init(example) first.")
+    return None
+
+
+def _encode(spec: PyTree) -> Json:
+    if isinstance(spec, jax.ShapeDtypeStruct) and isinstance(spec.dtype, np.dtype):
+        return {"shape": list(spec.shape), "dtype": spec.dtype.name}
+    if type(spec) is dict and all(type(key) in (str, int) for key in spec):
+        return {"dict": [[key, _encode(value)] for key, value in spec.items()]}
+    if type(spec) in (list, tuple):
+        return {type(spec).__name__: [_encode(value) for value in spec]}
+    if type(spec) is Transition:
+        return {"transition": _encode(vars(spec))}
+    return {} if spec is None else {"other": str(getattr(spec, "dtype", type(spec).__name__))}

@@ -1,0 +1,46 @@
+"""Single files that are replaced in one step, such as pickles."""
+
+import contextlib
+import os
+import pickle
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+PathLike = str | os.PathLike[str]
+
+
+def save_object(directory: PathLike, name: str, obj: object) -> Path:
+    """Pickles `obj` to `directory/name.pkl`, making the directory, and returns that path.
+
+    The file is replaced in one step, so a failed write leaves the old one. A pickle suits small
+    objects such as logs and settings, buffers and transforms among them. It does not suit states,
+    whose fields may change in any release (use `save`), nor anything shared, since reading a pickle
+    can run any code.
+    """
+    if not name or Path(name).name != name:
+        raise ValueError(f"name: expected a file name without directories, got {name!r}.")
+    path = absolute(directory) / f"{name}.pkl"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        pickle.dump(obj, file)
+    return path
+
+
+def absolute(path: PathLike) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes the place of `path` once it is whole and on disk."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

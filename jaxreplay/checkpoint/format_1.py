@@ -1,0 +1,92 @@
+"""Reading format 1, which holds each table as it lay in memory, and how each step ends in place of its position.
+
+`docs/checkpoints.md` describes it. This file works on its arrays alone, so no change to a state touches it.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.base.numerics import steps_since_end
+from jaxreplay.base.settings import compiled
+from jaxreplay.checkpoint.contents import Builder, is_column, over_batch
+from jaxreplay.states.kinds import State
+from jaxreplay.storage.bits import to_bits
+from jaxreplay.storage.layout import Layout
+
+Arrays = dict[str, jax.Array]
+
+_SPLIT, _TRUNCATED, _TERMINATED, _BOTH = 1, 2, 3, 4
+_LAYOUT = Layout(lanes=1)
+
+
+def migrate(like: State, arrays: Arrays) -> State:
+    """The state that format 1 holds under these names. It empties `arrays`, so that their memory can go."""
+    axes, settings = len(like.batch_shape), dict(like.settings)
+    limit, stride = settings.get("max_length"), settings.get("stride", 1)
+    small = {name: arrays.pop(name) for name in list(arrays) if not is_column(name)}
+    builder = Builder(like, _records(small, axes=axes, limit=limit, stride=limit or stride))
+    for name in list(arrays):
+        bits = to_bits(arrays.pop(name))
+        if bits.ndim > axes + 2:  # keys were kept as keys, whose words are on one more axis
+            bits = bits.reshape(*bits.shape[:-2], bits.shape[-2] * bits.shape[-1])
+        builder.adopt(name, bits, _LAYOUT)
+    return builder.finish()
+
+
+@compiled
+def _records(old: Arrays, *, axes: int, limit: int | None, stride: int) -> Arrays:
+    def convert(old: Arrays) -> Arrays:
+        if ".written" in old:
+            return old | {".written": _in_order(old[".written"][:-1], jnp.zeros_like(old[".count"]))}
+        return old | _steps(old, limit) | _frames(old) | _items(old, stride)
+
+    records: Arrays = over_batch(convert, axes)(old)
+    return records
+
+
+def _steps(old: Arrays, limit: int | None) -> Arrays:
+    """Positions count from the oldest row. That gives the same stacks and extents, which look no further back."""
+    if ".ending" not in old:
+        return {}
+    ending = _in_order(old[".ending"][:-1], old[".steps.head"])
+    ends, start = ending >= _TRUNCATED, jnp.zeros_like(old[".steps.head"])
+    if limit is not None:
+        # An episode whose start is gone must still be split where it was.
+        first_mark = jnp.argmax(ending >= _SPLIT, 0).astype(jnp.int32)
+        is_split = jnp.take_along_axis(ending, first_mark[None], 0)[0] == _SPLIT
+        start = jnp.where(is_split, (limit - 1 - first_mark) % limit, 0)
+    positions = steps_since_end(start, jnp.ones_like(ends), ends)
+    return {
+        ".steps.position": positions[:-1],
+        ".steps.terminated": ending >= _TERMINATED,
+        ".steps.truncated": (ending == _TRUNCATED) | (ending == _BOTH),
+        ".position": positions[-1],
+    }
+
+
+def _frames(old: Arrays) -> Arrays:
+    if ".frames.head" not in old:
+        return {}
+    steps, frames = old[".steps.head"], old[".frames.head"]
+    slot = jnp.maximum(_in_order(old[".frames.of_step"][:-1, 1], steps) - 1, 0)
+    first_step = _in_order(old[".frames.first_step"][:-1], frames)
+    return {
+        ".frames.of_step": (slot - frames[None]) % len(first_step),
+        ".frames.first_step": (first_step - steps[None]) % len(slot),
+    }
+
+
+def _items(old: Arrays, stride: int) -> Arrays:
+    new, steps = {".phase": old[".position"] % stride}, old[".steps.head"]
+    head = old.get(".items.head", steps - old[".pending"])
+    if ".items.start" in old:
+        rows = (len(old[".ending"]) - 1) // len(steps)
+        new[".items.start"] = (_in_order(old[".items.start"][:-1], head) - steps[None]) % rows
+    return new | {name: _in_order(old[name], head) for name in (".priorities", ".masses") if name in old}
+
+
+def _in_order(by_slot: jax.Array, head: jax.Array) -> jax.Array:
+    """`[rows, E]`, the newest last, from `[E * rows]` in which each environment's ring turned to `head`."""
+    rings = by_slot.reshape(len(head), -1).T
+    row = (jnp.arange(len(rings), dtype=jnp.int32)[:, None] + head[None]) % len(rings)
+    return jnp.take_along_axis(rings, row, 0)

@@ -1,0 +1,80 @@
+"""Checks that a checkpoint holds what the caller expects, since nothing is cast or padded."""
+
+import re
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.base.settings import is_concrete
+from jaxreplay.base.types import PyTree
+from jaxreplay.checkpoint.file_format import Json, describe_state
+from jaxreplay.checkpoint.leaves import type_of
+from jaxreplay.states.kinds import State
+
+
+def check(manifest: Json, in_states: Collection[str], like: dict[str, PyTree]) -> None:
+    """Compares the parts of `like` with the saved ones. `in_states` names the saved arrays that belong to states."""
+    states, saved = manifest["states"], manifest["leaves"]
+    _check_names(dict.fromkeys([*states, *(name for name in saved if name not in in_states)]), like)
+    for name, part in like.items():
+        if (name in states) != isinstance(part, State):
+            was = f"a {states[name]['settings']['buffer']}'s state" if name in states else _saved_type(saved[name])
+            raise _mismatch(name, was, type_of(part))
+        if name in states:
+            _check_state(name, states[name]["settings"], saved, part)
+        else:
+            _check_leaf(name, saved[name], part)
+
+
+def check_exponents(name: str, loaded: State, like: State) -> None:
+    """These are leaves, so only a concrete `like` has any to compare."""
+    for field in ("alpha", "epsilon"):
+        theirs, ours = (getattr(getattr(state, "sampler", None), field, None) for state in (loaded, like))
+        if theirs is not None and ours is not None and is_concrete(ours) and not jnp.array_equal(theirs, ours):
+            raise _mismatch(f"{name}.{field}", theirs, ours)
+
+
+def _check_state(path: str, theirs: Json, saved: Json, like: State) -> None:
+    ours = describe_state(like)["settings"]
+    for name in ours:
+        if name in theirs and theirs[name] != ours[name]:
+            raise _mismatch(f"{path}: {name}", theirs[name], ours[name])
+    _check_names([f"{path}.{name}" for name in theirs], [f"{path}.{name}" for name in ours])
+    counts = saved.get(f"{path}.steps.count") or saved[f"{path}.count"]
+    if (batch := tuple(counts["array"]["shape"][:-1])) != like.batch_shape:
+        raise _mismatch(path, f"states with leading axes {batch}", like.batch_shape)
+
+
+def _check_names(saved: Collection[str], wanted: Collection[str]) -> None:
+    faults = [f"like{path} is not in the checkpoint" for path in wanted if path not in saved]
+    faults += [f"the saved {path or 'leaf'} is not in like" for path in saved if path not in wanted]
+    if faults:
+        tops = dict.fromkeys(re.findall(r"^\[[^]]*\]", "\n".join(saved), re.MULTILINE))
+        holding = f", which holds {', '.join(list(tops)[:12])}" if tops else ""
+        raise ValueError(f"like: {'; '.join(faults[:6])}. Pass a pytree with the structure that was saved{holding}.")
+
+
+def _check_leaf(name: str, entry: Json, target: Any) -> None:
+    saved = _saved_type(entry)
+    if saved != type_of(target):
+        raise _mismatch(name, saved, type_of(target))
+    value = entry.get("value")
+    if type(value) is int and type(target) is not int and np.array(value).astype(target.dtype) != value:
+        raise _mismatch(name, value, f"{type_of(target)}, which cannot hold it")
+    for_jax = isinstance(target, jax.ShapeDtypeStruct)
+    if for_jax and jax.dtypes.canonicalize_dtype(target.dtype, True) != target.dtype:
+        raise ValueError(f"like{name}: JAX cannot hold {target.dtype} without jax_enable_x64. Pass a NumPy array.")
+
+
+def _saved_type(entry: Json) -> str:
+    return type_of(entry["value"]) if "value" in entry else str(entry["type"])
+
+
+def _mismatch(name: str, saved: object, wanted: object) -> ValueError:
+    return ValueError(
+        f"like{name}: the checkpoint has {saved}, but like has {wanted}. Nothing is cast or padded: "
+        "build like as the saved pytree was built."
+    )

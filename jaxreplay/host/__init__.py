@@ -1,0 +1,1 @@
+"""Tools that run in Python around compiled steps."""

@@ -1,0 +1,1 @@
+"""Which items the held steps make, and which of them are on offer."""

@@ -1,0 +1,74 @@
+"""What a write of T steps does to the items that it may complete.
+
+Each environment has P + T *candidates*, in the order of their first steps: P = `most_pending` for the
+items that were pending, the newest last, and one for each row of the write. Steps are numbered in
+each environment from 0 for the first that the write takes, so those before it are negative.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.base.numerics import running_count
+from jaxreplay.items.rule import Rule
+
+_NEVER = 2**31 - 1
+
+
+class Candidates(NamedTuple):
+    """Each field is `[N, E]`, for the first N candidates, as no later one can be offered."""
+
+    first: jax.Array  # the number of its first step
+    last: jax.Array
+    offered: jax.Array
+
+
+def settle(
+    rule: Rule, phase: jax.Array, pending: jax.Array, mask: jax.Array, ends: jax.Array, started: jax.Array
+) -> tuple[Candidates, jax.Array]:
+    """The candidates, and for all P + T whether they are pending after the write.
+
+    Args:
+        rule: What an item is.
+        phase: `[E]`, as in `Items` before the write.
+        pending: `[E]`, likewise.
+        mask: `[T, E]`, which rows are steps.
+        ends: `[T, E]`, where an episode ends in the rule's eyes.
+        started: `[T, E]`, which steps start an item.
+    """
+    step = running_count(mask) - 1  # a row that is no step has the number of the one before it
+    earlier, was_pending = _pending_starts(rule, phase, pending)
+    first, exists = jnp.concatenate([earlier, step]), jnp.concatenate([was_pending, started])
+
+    # A pending item's episode was open, so its end is the first in this write.
+    next_end = jax.lax.cummin(jnp.where(ends, step, _NEVER), reverse=True)
+    next_end = jnp.concatenate([jnp.broadcast_to(next_end[:1], earlier.shape), next_end])
+    last = jnp.minimum(first + rule.length - 1, next_end)
+
+    settled = last <= step[-1:]
+    kept = (last == first + rule.length - 1) | (rule.boundary != "inside")
+    n = _most_settled(rule, len(mask))
+    return Candidates(first[:n], last[:n], (exists & settled & kept)[:n]), exists & ~settled
+
+
+def time_of(step: jax.Array, mask: jax.Array) -> jax.Array:
+    """The row of `mask` at which each environment took the step of a given number."""
+    time, env = jnp.indices(mask.shape, jnp.int32)
+    number = jnp.where(mask, running_count(mask) - 1, len(mask))
+    times = jnp.zeros_like(time).at[number, env].set(time, mode="drop")
+    return times[jnp.clip(step, 0, len(mask) - 1), env[:1]]
+
+
+def _pending_starts(rule: Rule, phase: jax.Array, pending: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`[P, E]`: the first steps of the latest P items, a stride apart, and which of those are pending."""
+    newer_items = jnp.arange(rule.most_pending, dtype=jnp.int32)[::-1, None]
+    newest_start = -1 - (phase[None] - 1) % rule.stride
+    return newest_start - newer_items * rule.stride, newer_items < pending[None]
+
+
+def _most_settled(rule: Rule, steps: int) -> int:
+    """Only with "pad" does an end hasten an item. Otherwise a short write completes just the oldest pending ones."""
+    if rule.boundary == "pad" or steps >= rule.length:
+        return rule.most_pending + steps
+    return -(-steps // rule.stride)

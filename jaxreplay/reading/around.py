@@ -1,0 +1,94 @@
+"""Where the episode of a step begins and ends, among the steps held.
+
+Two steps that are d apart are in one episode exactly if the later one has at least d steps of its
+episode before it. So one mark decides it, and no walk is needed. Here a split counts as an end.
+"""
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.base.loops import count_leading
+from jaxreplay.base.node import Node
+from jaxreplay.storage.ring import Place, Ring, along_last_axis
+from jaxreplay.storage.steps import Mark, Steps
+
+
+class Extent(Node):
+    """How far the episodes of some items reach, from each item's first step. Each field is shaped like the ids.
+
+    Attributes:
+        before: How many held steps of the same episode come before that step.
+        after: How many come after it.
+        ended: Whether the episode's last step is held. A split counts as an end.
+        valid: False for an id whose item has gone. All else in its row is zero or false.
+    """
+
+    before: jax.Array
+    after: jax.Array
+    ended: jax.Array
+    valid: jax.Array
+
+
+def split_mark(steps: Steps, place: Place) -> Mark:
+    """The marks with each split as a truncation, after which positions start again."""
+    mark = steps.mark(place)
+    if steps.limit is None:
+        return mark
+    position = mark.position % steps.limit
+    split = place.valid & (position == steps.limit - 1) & ~mark.terminated
+    return Mark(position, mark.terminated, mark.truncated | split)
+
+
+def at_offsets(steps: Steps, start: Place, offsets: jax.Array, *, cross: bool) -> Place:
+    """The steps `offsets` after each held `start`, valid where they are held and in its episode.
+
+    `offsets` may have more axes than `start`. With `cross`, the stream counts as one episode.
+    """
+    start = start.widened(offsets.ndim - start.row.ndim)
+    older, newer = _held_around(steps.ring, start)
+    held = (-older <= offsets) & (offsets <= newer)
+    offsets = jnp.where(held, offsets, 0)
+    place = steps.ring.moved(start, offsets).only(held)
+    if cross:
+        return place
+    later = place._replace(row=jnp.where(offsets > 0, place.row, start.row))
+    return place.only(split_mark(steps, later).position >= jnp.abs(offsets))
+
+
+def extent(steps: Steps, start: Place, *, cross: bool) -> Extent:
+    before, after = _held_around(steps.ring, start)
+    ended = jnp.zeros_like(start.valid)
+    if not cross:
+        before = jnp.minimum(before, split_mark(steps, start).position)
+        most = (steps.limit or steps.ring.capacity) - 1
+        after = count_leading(lambda i: at_offsets(steps, start, i + 1, cross=False).valid, most, after, (steps, start))
+        ended = _ends(steps, steps.ring.moved(start, after))
+    return Extent(jnp.where(start.valid, before, 0), jnp.where(start.valid, after, 0), ended, start.valid)
+
+
+def until_end(steps: Steps, start: Place, length: int) -> jax.Array:
+    """How many of the `length` steps from each start lead up to the first end among them, that included.
+
+    The start must be an item's, so that each step up to there is held.
+    """
+    if length == 1:
+        return start.valid.astype(jnp.int32)
+    ends = _ends(steps, steps.ring.window(start, length))
+    last = jnp.min(jnp.where(ends, along_last_axis(start, length), length - 1), -1)
+    return jnp.where(start.valid, last + 1, 0)
+
+
+def run_from(steps: Steps, start: Place, length: int, taken: jax.Array) -> Place:
+    """`length` steps from each start along a new last axis, of which the first `taken` are valid."""
+    return steps.ring.window(start, length)._replace(valid=along_last_axis(start, length) < taken[..., None])
+
+
+def _ends(steps: Steps, place: Place) -> jax.Array:
+    mark = split_mark(steps, place)
+    return mark.terminated | mark.truncated
+
+
+def _held_around(ring: Ring, place: Place) -> tuple[jax.Array, jax.Array]:
+    """How many held rows are older than each place, and how many newer."""
+    older = ring.rank_of(place)
+    return older, ring.count[place.env] - 1 - older

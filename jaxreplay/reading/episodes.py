@@ -1,0 +1,48 @@
+"""The steps of whole episodes, and their returns."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.base.numerics import widen
+from jaxreplay.base.settings import Scalar
+from jaxreplay.base.step import Transition
+from jaxreplay.base.types import Count
+from jaxreplay.items.offers import Items
+from jaxreplay.reading.around import run_from, until_end
+from jaxreplay.returns.sums import discounted_returns, episode_totals
+from jaxreplay.storage.ring import Place, Ring
+from jaxreplay.storage.steps import Steps
+
+Returns = tuple[jax.Array, jax.Array]  # the discounted returns, and the undiscounted totals
+
+
+def finished_steps(steps: Steps, episodes: Items) -> Ring:
+    """The steps of the episodes on offer: from the oldest one's start to the pending one's."""
+    ring, offered = steps.ring, episodes.ring(steps.ring)
+    oldest = episodes.first_step(offered.at_rank(offered.envs, jnp.zeros_like(offered.count)))
+    pending_steps = episodes.pending * episodes.phase
+    count = jnp.where(oldest.valid, ring.count - ring.rank_of(oldest) - pending_steps, 0)
+    return ring.without_newest(pending_steps).keeping(count)
+
+
+def padded_returns(rewards: jax.Array, mask: jax.Array, gamma: Scalar, horizon: Count | None) -> Returns:
+    """Of episodes that are zero past their ends, along the last axis of `mask`, which the totals lack."""
+    axis = mask.ndim - 1
+    returns = discounted_returns(rewards, done=~mask, gamma=gamma, horizon=horizon, time_axis=axis)
+    return returns, jnp.sum(rewards.astype(returns.dtype), axis)
+
+
+def returns_at(
+    steps: Steps, start: Place, offsets: jax.Array, length: int, gamma: Scalar, horizon: Count | None
+) -> Returns:
+    """Of one step in each episode, from the rewards of all its at most `length` steps."""
+    run, axis = run_from(steps, start, length, until_end(steps, start, length)), offsets.ndim
+    returns, totals = padded_returns(steps.reward.read(run), run.valid, gamma, horizon)
+    return jnp.take_along_axis(returns, widen(offsets, returns), axis).squeeze(axis), totals
+
+
+def stream_returns(data: Transition, mask: jax.Array, gamma: Scalar, horizon: Count | None) -> Returns:
+    """Of each of `[T, E]` consecutive steps."""
+    done = data.terminated | data.truncated
+    returns = discounted_returns(data.reward, done=done, gamma=gamma, horizon=horizon, mask=mask, time_axis=0)
+    return returns, episode_totals(data.reward, done=done, mask=mask, time_axis=0)

@@ -1,0 +1,77 @@
+"""What release 0.1.0 left in its users' pickles and programs: import paths, and the fields of its states."""
+
+import importlib
+import sys
+from typing import Any
+
+import jax
+
+from jaxreplay.buffers.episode import EpisodeBuffer
+from jaxreplay.buffers.item import ItemBuffer
+from jaxreplay.buffers.rollout import RolloutBuffer
+from jaxreplay.buffers.sequence import SequenceBuffer
+from jaxreplay.buffers.transition import TransitionBuffer
+from jaxreplay.checkpoint import contents, format_1
+from jaxreplay.samplers.prioritized import Prioritized
+from jaxreplay.states.kinds import State
+
+MOVED = {
+    "jaxreplay.buffers.state": "jaxreplay.states.kinds",
+    "jaxreplay.interop.checkpoint": "jaxreplay.checkpoint.saving",
+    "jaxreplay.interop.files": "jaxreplay.checkpoint.files",
+    "jaxreplay.interop.in_place": "jaxreplay.host.in_place",
+    "jaxreplay.interop.stateful": "jaxreplay.host.stateful",
+    "jaxreplay.storage.items": "jaxreplay.items.offers",
+    "jaxreplay.transition": "jaxreplay.base.step",
+}
+_BUFFERS = {
+    kind.__name__: kind for kind in (ItemBuffer, TransitionBuffer, SequenceBuffer, EpisodeBuffer, RolloutBuffer)
+}
+
+
+def install() -> None:
+    for old, new in MOVED.items():
+        parent, _, name = old.rpartition(".")
+        sys.modules[old] = importlib.import_module(new)
+        setattr(importlib.import_module(parent), name, sys.modules[old])
+    State.__setstate__ = _set_state  # type: ignore[attr-defined]
+
+
+def _set_state(state: State, fields: dict[str, Any]) -> None:
+    """A pickled state of that release has the arrays of format 1, so it takes the same migration."""
+    if "splits" in fields or "written" in fields:
+        settings = dict(fields["settings"])
+        if settings.pop("sampler", None) == "Prioritized":
+            settings["sampler"] = Prioritized(max_over=settings.pop("max_over"))
+        buffer = _BUFFERS[settings.pop("buffer")](**settings)
+        arrays = jax.device_put(contents.by_name(_format_1_parts(fields)))
+        like = jax.eval_shape(buffer.init, (fields.get("store") or fields["table"]).spec())
+        batch = arrays.get(".pending", arrays.get(".count")).shape[:-1]
+        like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(batch + leaf.shape, leaf.dtype), like)
+        fields = vars(format_1.migrate(like, arrays))
+    vars(state).update(fields)
+
+
+def _format_1_parts(old: dict[str, Any]) -> dict[str, Any]:
+    if "written" in old:
+        return old | {"data": old["table"].columns, "written": old["written"].columns, "table": None, "settings": None}
+    store, items, sampler = old["store"], old["items"], old["sampler"]
+    parts: dict[str, Any] = store.ring.records("steps") | {
+        "position": items.position,
+        "pending": items.pending,
+        "splits": old["splits"],
+    }
+    if items.starts is not None:
+        parts |= items.starts.ring.records("items") | {"items.start": items.starts.step_row.columns}
+    if sampler is not None:
+        parts |= {name: getattr(sampler, name) for name in ("max_priority", "alpha", "epsilon")}
+        parts |= {"priorities": sampler.values, "masses": sampler.masses.nodes[..., : sampler.masses.slots]}
+        parts |= {"pending_priorities": sampler.waiting}
+    if hasattr(store, "table"):
+        return parts | {"data": store.table.columns}
+    parts |= {f"data.{name}": getattr(store, name).columns for name in ("action", "reward", "extras")}
+    parts["ending"], kept = store.ending.columns, store.observations
+    if hasattr(kept, "next_obs"):
+        return parts | {"data.obs": kept.obs.columns, "data.next_obs": kept.next_obs.columns}
+    parts |= kept.ring.records("frames") | {"frames.data": kept.obs.columns, "frames.newest": kept.newest}
+    return parts | {"frames.of_step": kept.frame.columns, "frames.first_step": kept.first_step.columns}

@@ -1,0 +1,195 @@
+"""The state of `Prioritized`, indexed by the slots of the ring of items.
+
+- A slot has mass only while its item is on offer.
+- `values` keeps what was given, so a priority reads back exactly; it is stale where none is on offer.
+- Each write assigns leaves first and repairs their ancestors last, once.
+"""
+
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.base.loops import read_first
+from jaxreplay.base.numerics import running_count, running_max_from
+from jaxreplay.base.settings import Scalar
+from jaxreplay.base.types import Shape
+from jaxreplay.items.offers import Change
+from jaxreplay.samplers.base import Chances, SamplerState
+from jaxreplay.samplers.strata import stratify
+from jaxreplay.samplers.tree import Tree, maximum, mean
+from jaxreplay.storage.ring import Place, Ring
+
+_FLOAT = np.finfo(np.float32)
+_ABSENT = -1.0  # in the tree of maxima, a slot with no item on offer
+_SCALARS = "max_priority", "alpha", "epsilon"
+
+Run = tuple[jax.Array, int]  # of consecutive rows: the first in each environment, and at most how many
+
+
+class Priorities(SamplerState):
+    values: jax.Array  # [slots], each item's absolute priority
+    masses: Tree
+    maxima: Tree | None  # of `values`, for max_over="buffer"
+    waiting: jax.Array  # [P, E], given for the latest P items to start, the newest last; NaN if none was
+    max_priority: jax.Array  # []
+    alpha: jax.Array  # []
+    epsilon: jax.Array  # []
+
+    @classmethod
+    def empty(cls, ring: Ring, most_pending: int, alpha: Scalar, epsilon: Scalar, *, with_maxima: bool) -> Self:
+        return cls(
+            values=jnp.zeros(ring.slots, jnp.float32),
+            masses=Tree.empty(ring.slots, 0.0, mean),
+            maxima=Tree.empty(ring.slots, _ABSENT, maximum) if with_maxima else None,
+            waiting=jnp.full((most_pending, ring.num_envs), jnp.nan, jnp.float32),
+            max_priority=jnp.ones((), jnp.float32),
+            alpha=jnp.array(alpha, jnp.float32),
+            epsilon=jnp.array(epsilon, jnp.float32),
+        )
+
+    def draw(self, ring: Ring, key: jax.Array, shape: Shape, replace: bool) -> Place:
+        return ring.at_slot(self.masses.descend(*stratify(key, shape, self.masses.depth)))
+
+    def chances(self, ring: Ring, place: Place) -> Chances:
+        def read(row: jax.Array) -> tuple[jax.Array, jax.Array]:
+            slot = ring.slot(place._replace(row=row))
+            return self.masses.leaves(slot), self.values[slot]
+
+        (mass, priority), row = read_first(read, place.row, (self, place))
+        # The root is a mean over 4^depth leaves. Their sum might overflow, so it is never formed.
+        leaves, root = 4.0**self.masses.depth, jnp.where(self.masses.root > 0, self.masses.root, 1)
+        log_probability = jnp.log(mass) - (jnp.log(root) + float(np.log(leaves)))
+        return Chances(place._replace(row=row), mass / root / leaves, log_probability, priority)
+
+    def drawable(self, ring: Ring) -> jax.Array:
+        return jnp.where(self.masses.root > 0, ring.size, 0)
+
+    def default_priority(self) -> jax.Array:
+        return self.max_priority
+
+    @property
+    def follows_in_bulk(self) -> bool:
+        # The largest priority on offer depends on the evictions of each step before.
+        return self.maxima is None
+
+    def follow(self, change: Change, priorities: jax.Array) -> Self:
+        ring, offered, withdrawn, given = change.before, change.offered, change.withdrawn, jnp.abs(priorities)
+        priority, largest = self._first_priorities(change, given)
+        state, runs = self, [(ring.head, len(offered.row))]
+        if withdrawn is not None:  # first, since an offered item may take a withdrawn one's slot
+            state = state._assign(ring.slot(withdrawn), withdrawn.valid, None)
+            runs.append((ring.oldest, len(withdrawn.row)))
+        state = state.replace(
+            values=self.values.at[_index(ring, offered)].set(priority, mode="drop"),
+            waiting=_enqueue(self.waiting, given, change.started),
+        )
+        return state._assign(ring.slot(offered), offered.valid, priority)._repair(_cover(ring, runs), largest)
+
+    def update(self, ring: Ring, place: Place, priorities: jax.Array) -> Self:
+        priority = jnp.abs(priorities)
+        place = place.only(jnp.isfinite(priority))
+        # A GPU sets duplicate indices in no fixed order, but their maximum is the same in any.
+        index = _index(ring, place)
+        values = self.values.at[index].set(0, mode="drop").at[index].max(priority, mode="drop")
+        winner, slot = read_first(lambda slot: values[slot], ring.slot(place), values)
+        largest = jnp.maximum(self.max_priority, jnp.max(jnp.where(place.valid, priority, 0)))
+        return self.replace(values=values)._assign(slot, place.valid, winner)._repair([slot], largest)
+
+    def clear(self) -> Self:
+        return self.replace(
+            masses=self.masses.cleared(),
+            maxima=self.maxima and self.maxima.cleared(),
+            max_priority=jnp.ones_like(self.max_priority),
+        )
+
+    def records(self, ring: Ring) -> dict[str, jax.Array]:
+        """The masses too, as another platform's power might round otherwise and so change the draws."""
+        slot = ring.slot(ring.in_order(0, ring.rows))
+        by_item = {"priorities": self.values[slot], "masses": self.masses.leaves(slot)}
+        return by_item | {"pending_priorities": self.waiting} | {name: getattr(self, name) for name in _SCALARS}
+
+    def with_records(self, ring: Ring, records: dict[str, jax.Array]) -> Self:
+        def by_slot(in_order: jax.Array) -> jax.Array:
+            return jnp.zeros(ring.slots, jnp.float32).at[ring.slot(ring.in_order(0, ring.rows))].set(in_order)
+
+        offered = jnp.arange(ring.rows, dtype=jnp.int32)[:, None] >= ring.rows - ring.count[None]
+        return self.replace(
+            values=by_slot(records["priorities"]),
+            masses=self.masses.grown_from(by_slot(records["masses"])),
+            maxima=self.maxima and self.maxima.grown_from(by_slot(jnp.where(offered, records["priorities"], _ABSENT))),
+            waiting=records["pending_priorities"],
+            **{name: records[name] for name in _SCALARS},
+        )
+
+    def _first_priorities(self, change: Change, priorities: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each candidate's priority if it is offered now, and the largest ever accepted after that.
+
+        One with none given gets the largest that was accepted before the step that completes it.
+        """
+        given = jnp.concatenate([self.waiting, priorities])[: len(change.offered.row)]
+        accepted = jnp.where(change.offered.valid & jnp.isfinite(given), given, 0)
+        default = self.max_priority
+        if change.time is not None:
+            largest_at_time = jnp.zeros_like(priorities[:, 0]).at[change.time].max(accepted)
+            default = running_max_from(self.max_priority, largest_at_time)[change.time]
+        return jnp.where(jnp.isfinite(given), given, default), jnp.maximum(self.max_priority, jnp.max(accepted))
+
+    def _mass(self, priority: jax.Array) -> jax.Array:
+        mass = jnp.minimum(priority + self.epsilon, _FLOAT.max) ** self.alpha
+        # Any less could vanish from the means above it, and the item could never be drawn.
+        least = float(_FLOAT.tiny) * 4.0 ** (self.masses.depth + 1)
+        return jnp.where((priority + self.epsilon > 0) | (mass > 0), jnp.clip(mass, least, _FLOAT.max), 0)
+
+    def _assign(self, slot: jax.Array, valid: jax.Array, priority: jax.Array | None) -> Self:
+        """Sets the leaves of items in the trees, or with None withdraws them. `_repair` must follow."""
+        mass, value = (0.0, _ABSENT) if priority is None else (self._mass(priority), priority)
+        maxima = self.maxima and self.maxima.assign(slot, valid, value)
+        return self.replace(masses=self.masses.assign(slot, valid, mass), maxima=maxima)
+
+    def _repair(self, slots: list[jax.Array], largest_ever: jax.Array) -> Self:
+        maxima = self.maxima and self.maxima.repair(slots)
+        largest = largest_ever if maxima is None else jnp.where(maxima.root == _ABSENT, 1, maxima.root)
+        return self.replace(masses=self.masses.repair(slots), maxima=maxima, max_priority=largest)
+
+
+def _index(ring: Ring, place: Place) -> jax.Array:
+    """Into `values`, and past its end where a write is to be dropped."""
+    return jnp.where(place.valid, ring.slot(place), ring.slots).astype(jnp.uint32)
+
+
+def _enqueue(waiting: jax.Array, priorities: jax.Array, started: jax.Array) -> jax.Array:
+    """`waiting` after the items that `[T, E]` steps started have joined it at the end."""
+    if not len(waiting):
+        return waiting
+    if len(started) == 1:
+        return jnp.where(started, jnp.concatenate([waiting[1:], priorities]), waiting)
+    is_item = jnp.concatenate([jnp.ones_like(waiting, bool), started])
+    newer_items = running_count(is_item)[-1:] - running_count(is_item)
+    row = jnp.where(is_item & (newer_items < len(waiting)), len(waiting) - 1 - newer_items, len(waiting))
+    return waiting.at[row, jnp.indices(row.shape)[1]].set(jnp.concatenate([waiting, priorities]), mode="drop")
+
+
+def _cover(ring: Ring, runs: list[Run]) -> list[jax.Array]:
+    """For `Tree.repair`, slots under every ancestor of some runs, fewer at each level until a node spans a run."""
+    runs = [(start, min(length, ring.rows)) for start, length in runs]
+    longest, spans = max(length for _, length in runs), [4]
+    while spans[-1] < longest:
+        spans.append(4 * spans[-1])
+    return [ring.envs[None] * ring.rows + _one_row_a_node(ring, runs, span) for span in spans]
+
+
+def _one_row_a_node(ring: Ring, runs: list[Run], span: int) -> jax.Array:
+    """`[n, E]`: rows of the runs, among which is one under each node of `span` slots that they touch.
+
+    A short run is named whole. Of a long one it takes every `span`-th row, the last, and both ends of the
+    ring, where it may wrap.
+    """
+    rows = []
+    for start, length in runs:
+        offsets = np.arange(length) if length <= 4 else np.union1d(np.arange(0, length, span), [length - 1])
+        rows.append(ring.shift(start[None], jnp.asarray(offsets, jnp.int32)[:, None]))
+    if any(length > 4 for _, length in runs):
+        rows += [jnp.full_like(rows[0][:1], end) for end in (0, ring.rows - 1)]
+    return jnp.concatenate(rows)

@@ -1,0 +1,131 @@
+"""The states of the buffers, and how one is checked and printed."""
+
+import abc
+from typing import Any, Generic
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.base.node import Node, check_made_with, check_state, describe, is_donated, static
+from jaxreplay.base.settings import compiled, env_shape, is_concrete
+from jaxreplay.base.types import Data, PyTree, Shape
+from jaxreplay.items.offers import Items
+from jaxreplay.samplers.base import SamplerState
+from jaxreplay.storage.cells import Cells
+from jaxreplay.storage.entries import Entries
+from jaxreplay.storage.ring import Place, Ring
+from jaxreplay.storage.steps import Steps
+
+FixedSettings = tuple[tuple[str, Any], ...]  # the buffer's name, then each setting that a state depends on
+
+
+class State(Node, abc.ABC):
+    """What the state of any buffer has."""
+
+    store: Entries | Steps | Cells
+    settings: FixedSettings = static()  # those of the buffer that made it
+
+    @property
+    def env_shape(self) -> Shape:
+        """The leading axes of one step."""
+        return env_shape(dict(self.settings).get("num_envs"))
+
+    @property
+    @abc.abstractmethod
+    def batch_shape(self) -> Shape:
+        """The leading axes that `vmap` added."""
+
+    @abc.abstractmethod
+    def count_items(self) -> jax.Array:
+        """Also for a batch of states."""
+
+    def records(self) -> dict[str, PyTree]:
+        """All but the user's data, by name and in logical order: a few bytes a step."""
+        return self.store.records()
+
+    def with_records(self, records: dict[str, PyTree]) -> "State":
+        """The inverse of `records`. It reads no leaf of this state, which only gives the structure."""
+        return self.replace(store=self.store.with_records(records))
+
+    def __repr__(self) -> str:
+        name, (setting, room), leaves = self.settings[0][1], self.settings[1], jax.tree.leaves(self)
+        if not all(hasattr(leaf, "dtype") for leaf in leaves):
+            return f"{type(self).__name__}({name}, placeholders)"
+        size = "size=?"
+        # A process cannot read the counts on another's devices.
+        readable = is_concrete(self) and all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves)
+        if is_donated(self):
+            size = "donated"
+        elif readable and is_concrete(sizes := self.count_items()):
+            size = "size=" + np.array2string(np.asarray(sizes), separator=", ", threshold=8).replace("\n", "")
+        return describe(self, str(name), size, f"{setting}={room}", shown=self.store.spec())
+
+
+class BufferState(Generic[Data], State):
+    """What a buffer holds. Its fields are private: read it through the buffer's methods.
+
+    It prints the number of items, its bytes and the shape and dtype of each leaf of one item. In an
+    annotation, `BufferState[Step]` holds data in a `Step`.
+    """
+
+    store: Entries | Steps
+    items: Items
+    sampler: SamplerState
+
+    @property
+    def steps(self) -> Steps:
+        """The store of a stream buffer."""
+        assert isinstance(self.store, Steps)
+        return self.store
+
+    @property
+    def offered(self) -> Ring:
+        return self.items.ring(self.store.ring)
+
+    def first_steps(self, ids: jax.Array) -> Place:
+        """Where the items that `ids` name start, valid as far as they are on offer."""
+        return self.items.first_step(self.offered.find(ids))
+
+    @property
+    def batch_shape(self) -> Shape:
+        return tuple(self.items.pending.shape[:-1])
+
+    @compiled
+    def count_items(self) -> jax.Array:
+        return jnp.sum(self.offered.count, -1, jnp.int32)
+
+    def records(self) -> dict[str, PyTree]:
+        return self.store.records() | self.items.records(self.store.ring) | self.sampler.records(self.offered)
+
+    def with_records(self, records: dict[str, PyTree]) -> "BufferState[Data]":
+        store = self.store.with_records(records)
+        items = self.items.with_records(store.ring, records)
+        return self.replace(
+            store=store, items=items, sampler=self.sampler.with_records(items.ring(store.ring), records)
+        )
+
+
+class RolloutState(Generic[Data], State):
+    """What a `RolloutBuffer` holds. Its fields are private: read it through the buffer's methods."""
+
+    store: Cells
+
+    @property
+    def batch_shape(self) -> Shape:
+        return tuple(self.store.dropped.shape)
+
+    def count_items(self) -> jax.Array:
+        return jnp.sum(self.store.count, -1, jnp.int32)
+
+
+def check_buffer_state(state: State, kind: type[State], settings: FixedSettings) -> None:
+    """Requires one state of this kind, made by a buffer with these settings."""
+    check_state(state, kind)
+    for (name, ours), (_, theirs) in zip(settings, state.settings, strict=False):
+        check_made_with(name, theirs, ours)
+    if state.batch_shape:
+        raise ValueError(
+            f"state: expected one state, got a batch of shape {state.batch_shape}. Use jax.vmap, "
+            "or pick one with jax.tree.map(lambda leaf: leaf[0], state)."
+        )

@@ -1,0 +1,104 @@
+"""The writes that change which items are held: `add` and `extend`, `end_episodes` and `clear`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.base.loops import repeat
+from jaxreplay.base.numerics import steps_since_end
+from jaxreplay.base.settings import compiled, is_concrete
+from jaxreplay.base.step import Transition, validate_steps
+from jaxreplay.base.types import ArrayLike, PyTree, Shape
+from jaxreplay.base.validation import leading_shape, validate, validate_array, validate_mask
+from jaxreplay.states.kinds import BufferState
+from jaxreplay.storage.entries import Entries
+from jaxreplay.storage.steps import Steps
+from jaxreplay.writing.write import Write
+
+
+def add(state: BufferState, data: PyTree, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool) -> Write:
+    """One step of each environment, or with `many` a leading axis of them. Entries take any leading axes."""
+    store = state.store
+    if isinstance(store, Steps):
+        data, leading = validate_steps(data, store.spec(), state.env_shape, many)
+    else:
+        leading = leading_shape("data", data, store.spec())
+        data = validate("data", data, store.spec(), leading)
+    stepped = validate_mask(mask, leading)
+    priorities = np.full(leading, np.nan, np.float32) if priorities is None else priorities
+    priorities = validate_array("priorities", priorities, leading, jnp.float32)
+    if isinstance(store, Steps) and store.limit is not None:
+        _refuse_splits(store.position, store.limit, data, stepped)
+    return Write(_append, (data, stepped, priorities))
+
+
+def end_episodes(envs: Shape, mask: ArrayLike | None) -> Write:
+    return Write(_end_episodes, (validate_mask(mask, envs),))
+
+
+def clear() -> Write:
+    return Write(_clear)
+
+
+def _refuse_splits(position: jax.Array, limit: int, data: Transition, mask: jax.Array) -> None:
+    inputs = position, mask, data.terminated, data.truncated
+    if mask.size and is_concrete(inputs) and is_concrete(over := _overruns(*inputs, limit=limit)) and over:
+        raise ValueError(
+            f"max_length: an episode has more than {limit} steps. Raise max_length, set "
+            "truncated at the time limit, or call end_episodes after a reset."
+        )
+
+
+@compiled
+def _overruns(position: jax.Array, *flags: jax.Array, limit: int) -> jax.Array:
+    mask, terminated, truncated = (flag.reshape(-1, len(position)) for flag in flags)
+    return jnp.any(mask & (steps_since_end(position, mask, mask & (terminated | truncated))[:-1] >= limit))
+
+
+@compiled
+def _append(state: BufferState, data: PyTree, mask: jax.Array, priorities: jax.Array) -> BufferState:
+    """Adds steps with the leading axes of `mask`, in as few vectorized writes as the capacity allows."""
+    ring = state.store.ring
+    steps = mask.size // ring.num_envs
+    inputs = data, mask, jax.lax.stop_gradient(priorities)
+    inputs = jax.tree.map(lambda leaf: leaf.reshape(steps, ring.num_envs, *leaf.shape[mask.ndim :]), inputs)
+    # One write must not evict its own steps, nor those of the items that it completes.
+    most = ring.capacity // state.store.room_per_step - state.items.rule.length + 1
+    most = most if state.sampler.follows_in_bulk else 1
+    if steps <= most:
+        return _append_chunk(state, *inputs) if steps else state
+    chunks = -(-steps // most)
+    size = -(-steps // chunks)
+
+    def append(i: jax.Array, state: BufferState) -> BufferState:
+        start = jnp.minimum(i * size, steps - size)  # the last chunk overlaps the one before
+        data, mask, priorities = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), inputs)
+        new = start + jnp.arange(size, dtype=jnp.int32) >= i * size
+        return _append_chunk(state, data, mask & new[:, None], priorities)
+
+    return repeat(chunks, append, state, inputs)
+
+
+def _append_chunk(state: BufferState, data: PyTree, mask: jax.Array, priorities: jax.Array) -> BufferState:
+    store, ends = state.store.write(data, mask)
+    return _with_store(state, store, mask, ends, priorities)
+
+
+@compiled
+def _end_episodes(state: BufferState, mask: jax.Array) -> BufferState:
+    ends = mask.reshape(1, -1)
+    no_priorities = jnp.full(ends.shape, jnp.nan, jnp.float32)
+    return _with_store(state, state.steps.end_episodes(ends[0]), jnp.zeros_like(ends), ends, no_priorities)
+
+
+def _with_store(
+    state: BufferState, store: Entries | Steps, mask: jax.Array, ends: jax.Array, priorities: jax.Array
+) -> BufferState:
+    """Brings the items and then the sampler up to date with a store that has taken `[T, E]` steps."""
+    items, change = state.items.advance(state.store.ring, store.ring, mask, ends, len(mask) * store.room_per_step)
+    return state.replace(store=store, items=items, sampler=state.sampler.follow(change, priorities))
+
+
+@compiled
+def _clear(state: BufferState) -> BufferState:
+    return state.replace(store=state.store.clear(), items=state.items.clear(), sampler=state.sampler.clear())

@@ -1,0 +1,78 @@
+"""The writes to items that are held, by their ids: `update_priorities` and `overwrite`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.base.indices import validate_ids, validate_offsets
+from jaxreplay.base.numerics import first_of_equals, widen
+from jaxreplay.base.settings import compiled
+from jaxreplay.base.types import ArrayLike, PyTree
+from jaxreplay.base.validation import as_array, validate_array, validate_mask, validate_part
+from jaxreplay.reading.around import at_offsets
+from jaxreplay.samplers.priorities import Priorities
+from jaxreplay.states.kinds import BufferState
+from jaxreplay.storage.entries import Entries
+from jaxreplay.storage.ring import Place, Ring
+from jaxreplay.writing.write import NOTHING, Write
+
+_ONE_EACH = "Give one for each id, or with offsets one for each step that they name."
+
+
+def update_priorities(state: BufferState, ids: ArrayLike, priorities: ArrayLike) -> Write:
+    named = validate_ids(ids)
+    priorities = validate_array("priorities", priorities, named.shape, jnp.float32)
+    return Write(_update, (named, priorities)) if named.size and isinstance(state.sampler, Priorities) else NOTHING
+
+
+def overwrite_entries(state: BufferState, ids: ArrayLike, data: PyTree, mask: ArrayLike | None) -> Write:
+    named = validate_ids(ids)
+    data = validate_part("data", data, state.store.spec(), named.shape, _ONE_EACH)
+    return Write(_overwrite_entries, (named, data, validate_mask(mask, named.shape)))
+
+
+def overwrite_steps(
+    state: BufferState,
+    ids: ArrayLike,
+    offsets: range | ArrayLike | None,
+    mask: ArrayLike | None,
+    *,
+    action: PyTree,
+    reward: ArrayLike | None,
+    extras: PyTree,
+) -> Write:
+    named, spec = validate_ids(ids), state.store.spec()
+    at = validate_offsets(np.zeros(named.shape, np.int32) if offsets is None else offsets, named.shape)
+    given = {"action": action, "reward": None if reward is None else as_array("reward", reward), "extras": extras}
+    fields = {name: validate_part(name, given[name], getattr(spec, name), at.shape, _ONE_EACH) for name in given}
+    by_row = mask is not None and as_array("mask", mask).shape == named.shape
+    return Write(_overwrite_steps, (named, at, fields, validate_mask(mask, named.shape if by_row else at.shape)))
+
+
+@compiled
+def _update(state: BufferState, ids: jax.Array, priorities: jax.Array) -> BufferState:
+    assert isinstance(state.sampler, Priorities)
+    ring = state.offered
+    return state.replace(sampler=state.sampler.update(ring, ring.find(ids), jax.lax.stop_gradient(priorities)))
+
+
+@compiled
+def _overwrite_entries(state: BufferState, ids: jax.Array, data: PyTree, mask: jax.Array) -> BufferState:
+    assert isinstance(state.store, Entries)
+    place = _last_of_each(state.store.ring, state.offered.find(ids).only(mask))
+    return state.replace(store=state.store.replace(table=state.store.table.write(place, data)))
+
+
+@compiled
+def _overwrite_steps(
+    state: BufferState, ids: jax.Array, offsets: jax.Array, fields: dict[str, PyTree], mask: jax.Array
+) -> BufferState:
+    place = at_offsets(state.steps, state.first_steps(ids), offsets, cross=state.items.rule.crosses)
+    place = _last_of_each(state.steps.ring, place.only(widen(mask, offsets)))
+    return state.replace(store=state.steps.overwrite(place, fields))
+
+
+def _last_of_each(ring: Ring, place: Place) -> Place:
+    """Of equal places only the last stays valid. A GPU would write them in any order, and mix their rows."""
+    slots = jnp.where(place.valid, ring.slot(place), -1)
+    return place.only(first_of_equals(slots.ravel()[::-1])[::-1].reshape(slots.shape))
