@@ -76,16 +76,16 @@ class Builder:
         state = with_columns(self._hollow, from_names(filled, columns_of(self._hollow)))
 
         def place(leaf: jax.Array, like: jax.Array) -> jax.Array | np.ndarray:
-            return np.asarray(leaf) if is_on_host(like) else jax.device_put(leaf, placement(like))
+            if is_on_host(like):
+                return np.asarray(leaf)
+            # XLA replicates an empty array, and older JAX then cannot move it between processes.
+            return jax.device_put(leaf, placement(like)) if leaf.size else _zeros(like)
 
         placed: State = jax.tree.map(place, state, self._like)
         return placed
 
     def _take(self, name: str) -> jax.Array:
-        if name in self._arrays:
-            return self._arrays.pop(name)
-        like = self._wanted[name]
-        return jnp.zeros(like.shape, like.dtype, device=_placement(like))
+        return self._arrays.pop(name) if name in self._arrays else _zeros(self._wanted[name])
 
 
 def by_name(parts: dict[str, PyTree]) -> dict[str, PyTree]:
@@ -146,6 +146,10 @@ def _holding(view: Column, array: jax.Array) -> Column:
 
 def _is_view(node: object) -> bool:
     return isinstance(node, Column)
+
+
+def _zeros(like: jax.Array) -> jax.Array:
+    return jnp.zeros(like.shape, like.dtype, device=_placement(like))
 
 
 def _placement(leaf: jax.Array) -> Sharding | None:

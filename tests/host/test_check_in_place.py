@@ -102,11 +102,11 @@ def test_other_scratch_and_dropped_donations_are_named(step, args, message):
 
 
 def test_a_plain_copy_is_named_by_its_leaf():
-    def sample_then_add(row, state):
-        return UNIFORM.add(state, row), UNIFORM.sample(state, KEY, 16)
+    def old_and_new(row, state):
+        return UNIFORM.add(state, row), state
 
-    with pytest.raises(ValueError, match=r"(?s)args\[1\]\.store\S*: float32\[\d+, 32\]: copied.*Add first"):
-        jxr.check_in_place(sample_then_add, ROW, abstract(UNIFORM), donate_argnums=1)
+    with pytest.raises(ValueError, match=r"(?s)args\[1\]\.store\S*: float32\[\d+, 32\]: copied.*the old state"):
+        jxr.check_in_place(old_and_new, ROW, abstract(UNIFORM), donate_argnums=1)
 
     def maybe_add(state, go):
         return jax.lax.cond(go, lambda state: UNIFORM.add(state, ROW), lambda state: state, state)
@@ -118,17 +118,21 @@ def test_a_plain_copy_is_named_by_its_leaf():
         jxr.check_in_place(maybe_add, abstract(UNIFORM), True, donate_argnums=2)
 
 
-def test_an_unrolled_scan_is_named_exactly_where_it_copies():
-    """Only older compilers for the CPU cannot order one trip's sample before the next one's add."""
+def sample_then_add(state):
+    return UNIFORM.add(state, ROW), UNIFORM.sample(state, KEY, 16)
 
+
+def unrolled(state):
     def trip(state, key):
         state = UNIFORM.add(state, ROW)
         return state, UNIFORM.sample(state, key, 64)
 
-    def unrolled(state):
-        return jax.lax.scan(trip, state, jax.random.split(KEY, 4), unroll=2)
+    return jax.lax.scan(trip, state, jax.random.split(KEY, 4), unroll=2)
 
-    memory = jax.jit(unrolled, donate_argnums=0).lower(abstract(UNIFORM)).compile().memory_analysis()
-    copies = memory.temp_size_in_bytes > 2**20
-    with pytest.raises(ValueError, match="unroll above 1") if copies else contextlib.nullcontext():
-        jxr.check_in_place(unrolled, abstract(UNIFORM))
+
+@pytest.mark.parametrize(("step", "cause"), [(sample_then_add, "Add first"), (unrolled, "unroll above 1")])
+def test_a_read_before_an_unrelated_write_is_named_exactly_where_it_copies(step, cause):
+    """The newest compiler for the CPU puts the two in order by itself."""
+    memory = jax.jit(step, donate_argnums=0).lower(abstract(UNIFORM)).compile().memory_analysis()
+    with pytest.raises(ValueError, match=cause) if memory.temp_size_in_bytes > 2**20 else contextlib.nullcontext():
+        jxr.check_in_place(step, abstract(UNIFORM))
