@@ -95,7 +95,8 @@ class PPO:
     def init(self, key):
         env_key, network_key = jax.random.split(key)
         env, example = self.envs.reset(env_key), self.envs.example()
-        params = self.network.init(network_key, env.obs)
+        # One seed at a time: on two cores, jaxlib 0.10.2 can deadlock in the batched QR of orthogonal weights.
+        params = jax.custom_batching.sequential_vmap(self.network.init)(network_key, env.obs)
         return State(
             learner=TrainState.create(apply_fn=self.network.apply, params=params, tx=self.optimizer),
             rollout=self.buffer.init(example),

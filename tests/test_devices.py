@@ -1,7 +1,6 @@
 """One buffer for each device under `shard_map`: on four devices, and on two processes."""
 
 import functools
-import importlib.util
 import math
 import os
 import re
@@ -186,16 +185,6 @@ def test_a_like_from_eval_shape_takes_its_devices_from_the_current_mesh(tmp_path
         jxr.load(tmp_path, jax.eval_shape(init))
     with jax.set_mesh(mesh):
         assert_identical(jxr.load(tmp_path, jax.eval_shape(init)), init())
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("gymnax"), reason="needs gymnax")
-def test_the_example_trains_on_two_devices(tmp_path):
-    command = [sys.executable, ROOT / "examples" / "distributed_dqn.py", "--iterations", "150"]
-    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert 8 <= float(re.search(r"mean return (\S+)", done.stdout)[1]) <= 500  # what CartPole can pay
-    assert (tmp_path / "distributed_dqn.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_two_processes_share_weights_and_a_checkpoint(tmp_path):

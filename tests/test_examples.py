@@ -16,21 +16,23 @@ ROOT = Path(__file__).parent.parent
 def run_example(name, *arguments, directory):
     """The final returns that the example prints, once it has drawn its curve."""
     command = [sys.executable, ROOT / "examples" / f"{name}.py", *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    done = subprocess.run(command, cwd=directory, env=environment, capture_output=True, text=True, check=False)
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
+    done = subprocess.run(command, cwd=directory, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert (directory / f"{name}.png").read_bytes().startswith(b"\x89PNG")
     return [float(value) for value in re.findall(r"seed \d+: mean return (\S+)", done.stdout)]
 
 
+# Each least return is well above that of the same agent after 1 to 10 iterations, which is beside it.
 @pytest.mark.parametrize(
     ("name", "arguments", "least"),
     [
-        ("dqn", ["--iterations", 1500, "--seeds", 2], 50),  # a random policy gets 22
-        ("dqn", ["--iterations", 10, "--env", "Breakout-MinAtar"], 0),
-        ("ppo", ["--iterations", 6], 50),
-        ("ppo", ["--iterations", 2, "--env", "Pendulum-v1"], -2000),
-        ("recurrent_dqn", ["--iterations", 600], 0.9),
+        ("dqn", ["--iterations", 1500, "--seeds", 2], 120),  # 68
+        ("dqn", ["--iterations", 2000, "--env", "Breakout-MinAtar"], 3.5),  # 1.1
+        ("distributed_dqn", ["--iterations", 1500], 120),  # 68
+        ("ppo", ["--iterations", 6], 250),  # 135
+        ("ppo", ["--iterations", 60, "--env", "Pendulum-v1"], -700),  # -1231
+        ("recurrent_dqn", ["--iterations", 600], 0.9),  # chance is 0
     ],
 )
 def test_example_runs_and_learns(name, arguments, least, tmp_path):
