@@ -11,6 +11,7 @@ nav:
   - Guide:
       - buffers.md
       - boundaries.md
+      - around.md
       - returns.md
       - transforms.md
       - environments.md
