@@ -5,13 +5,16 @@ import sys
 from typing import Any
 
 import jax
+import numpy as np
 
+from jaxreplay.base.settings import is_concrete
 from jaxreplay.buffers.episode import EpisodeBuffer
 from jaxreplay.buffers.item import ItemBuffer
 from jaxreplay.buffers.rollout import RolloutBuffer
 from jaxreplay.buffers.sequence import SequenceBuffer
 from jaxreplay.buffers.transition import TransitionBuffer
 from jaxreplay.checkpoint import contents, format_1
+from jaxreplay.checkpoint.arrays import is_on_host
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.states.kinds import State
 
@@ -38,18 +41,32 @@ def install() -> None:
 
 
 def _set_state(state: State, fields: dict[str, Any]) -> None:
-    """A pickled state of that release has the arrays of format 1, so it takes the same migration."""
-    if "splits" in fields or "written" in fields:
-        settings = dict(fields["settings"])
-        if settings.pop("sampler", None) == "Prioritized":
-            settings["sampler"] = Prioritized(max_over=settings.pop("max_over"))
-        buffer = _BUFFERS[settings.pop("buffer")](**settings)
-        arrays = jax.device_put(contents.by_name(_format_1_parts(fields)))
-        like = jax.eval_shape(buffer.init, (fields.get("store") or fields["table"]).spec())
-        batch = arrays.get(".pending", arrays.get(".count")).shape[:-1]
-        like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(batch + leaf.shape, leaf.dtype), like)
-        fields = vars(format_1.migrate(like, arrays))
-    vars(state).update(fields)
+    vars(state).update(vars(_migrated(fields)) if "splits" in fields or "written" in fields else fields)
+
+
+def _migrated(old: dict[str, Any]) -> State:
+    """A pickled state of that release has the arrays of format 1, so it takes the same migration.
+
+    Its parts arrive as today's classes with the old fields, on which only `spec` and `Ring.records` are called.
+    """
+    settings = dict(old["settings"])
+    if settings.pop("sampler", None) == "Prioritized":
+        settings["sampler"] = Prioritized(max_over=settings.pop("max_over"))
+    buffer = _BUFFERS[settings.pop("buffer")](**settings)
+    spec, counts = (
+        (old["table"].spec(), old["count"]) if "written" in old else (old["store"].spec(), old["items"].pending)
+    )
+    like = jax.eval_shape(buffer.init, spec)
+    if like.store.spec() != spec:
+        raise ValueError("This pickled state holds 64-bit data, which JAX would narrow. Set jax_enable_x64.")
+    stand_in = np.zeros if is_on_host(counts) else jax.ShapeDtypeStruct
+    batch: State = jax.tree.map(lambda leaf: stand_in(counts.shape[:-1] + leaf.shape, leaf.dtype), like)
+    if not is_concrete(counts):
+        return batch
+    migrated: State = jax.tree.map(
+        contents.placed, format_1.migrate(batch, contents.by_name(_format_1_parts(old))), batch
+    )
+    return migrated
 
 
 def _format_1_parts(old: dict[str, Any]) -> dict[str, Any]:

@@ -177,6 +177,22 @@ def test_format_1_loads_onto_several_devices(axis_type):
     assert bits(states) == bits(jxr.load(ROOT / "tests/data/format-1-streams", jax.eval_shape(histories.build)))
 
 
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_states_that_shard_map_concatenated_load_from_either_format(axis_type, tmp_path):
+    """`tests/data/format-1-joined` is `histories.joined`, saved."""
+    states = histories.joined(make_mesh(axis_type))
+    jxr.save(tmp_path, states)
+    assert_identical(jxr.load(tmp_path, states), states)
+    assert_identical(jxr.load(ROOT / "tests/data/format-1-joined", states), states)
+
+
+def test_sharded_rollouts_load(tmp_path):
+    mesh, buffer = make_mesh(AxisType.Explicit), jxr.RolloutBuffer(3)
+    states = jax.jit(per_device(lambda x: buffer.add_at(buffer.init(0), x, x % 3), mesh))(shard(np.arange(D), mesh))
+    jxr.save(tmp_path, states)
+    assert_identical(jxr.load(tmp_path, states), states)
+
+
 def test_a_like_from_eval_shape_takes_its_devices_from_the_current_mesh(tmp_path):
     mesh, buffer = make_mesh(AxisType.Explicit), jxr.ItemBuffer(4, sampler=PRIORITIZED)
     init = jax.jit(per_device(lambda: buffer.init(0), mesh))

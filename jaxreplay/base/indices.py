@@ -34,6 +34,8 @@ def validate_offsets(offsets: range | ArrayLike, ids: Shape) -> jax.Array:
     """Offsets with the axes of the ids in front. A `range` is the same for each id, along one more axis."""
     if isinstance(offsets, range):
         offsets = np.broadcast_to(np.arange(offsets.start, offsets.stop, offsets.step), (*ids, len(offsets)))
+    elif offsets is None or isinstance(offsets, slice):
+        raise TypeError(f"offsets: expected a range or an integer array, got {offsets!r}.")
     array = validate_index("offsets", offsets)
     if array.shape[: len(ids)] != ids:
         raise ValueError(

@@ -70,25 +70,19 @@ def read_first(read: Callable[[jax.Array], Result], index: jax.Array, inputs: Py
     return result
 
 
-def after(read: Result, index: jax.Array) -> tuple[Result, jax.Array]:
-    """Returns both, `index` in a form that XLA cannot compute before it has gathered each leaf of `read`.
+def unfused(values: Carry) -> Carry:
+    """The same values, which XLA on a CPU cannot fuse with what uses them. Unlike `read_first`, it has a gradient.
 
-    It serves as `read_first` does, for leaves that are too large to pass through a loop. On a CPU, where
-    a barrier may not last, `index` gains a zero that is made from one element of each leaf.
+    Where values pass from a read of an array to a scatter into it, older compilers repeat an earlier write of one
+    row inside that read, and so copy the array. A branch between the two stops them, if its being taken is hidden.
     """
 
-    def add_zeros(both: tuple[Result, jax.Array]) -> tuple[Result, jax.Array]:
-        read, index = both
-        for leaf in jax.tree.leaves(read):
-            if leaf.size:
-                element = leaf[(0,) * leaf.ndim]
-                index += (element == jnp.zeros_like(element)).astype(index.dtype) >> 1
-        return read, index
+    def through_branch(values: Carry) -> Carry:
+        branches = (lambda values: values), (lambda values: jax.tree.map(jnp.zeros_like, values))
+        passed: Carry = jax.lax.cond(jax.lax.optimization_barrier(np.True_), *branches, values)
+        return passed
 
-    both = varying_like((read, index), ())
-    result: tuple[Result, jax.Array] = jax.lax.platform_dependent(
-        both, cpu=add_zeros, default=jax.lax.optimization_barrier
-    )
+    result: Carry = jax.lax.platform_dependent(values, cpu=through_branch, default=lambda values: values)
     return result
 
 

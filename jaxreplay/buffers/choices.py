@@ -1,21 +1,16 @@
 """Choosing items, and describing the chosen ones in a `Batch` that has no data yet."""
 
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.loops import after
 from jaxreplay.base.settings import Scalar, check_count, check_size, compiled, is_concrete
 from jaxreplay.base.types import AxisName, Count, Shape
 from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.samplers.base import Chances
 from jaxreplay.states.kinds import BufferState
-from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.ring import Place, Ring
-from jaxreplay.storage.steps import FIELDS
-
-BatchT = TypeVar("BatchT", bound=Batch)
 
 
 class Chosen(NamedTuple):
@@ -40,7 +35,7 @@ def draw(
     return Chosen(assemble(ring, chances, beta, -1, axis_name), state.items.first_step(chances.place))
 
 
-def describe(state: BufferState, item: Place, beta: Scalar) -> Chosen:
+def look_up(state: BufferState, item: Place, beta: Scalar) -> Chosen:
     """Items that were named rather than drawn. Their weights are normalized over them all."""
     chances = state.sampler.chances(state.offered, item)
     return Chosen(assemble(state.offered, chances, beta), state.items.first_step(chances.place))
@@ -64,15 +59,6 @@ def assemble(ring: Ring, chances: Chances, beta: Scalar, axes: int | None = None
         priorities=jnp.where(place.valid, priorities, 0),
         valid=place.valid,
     )
-
-
-def ids_last(state: BufferState, batch: BatchT) -> BatchT:
-    """The batch with ids that wait for all that `overwrite` could replace, so that a write by them is in place."""
-    if isinstance(state.store, Entries):
-        data, ids = after(batch.data, batch.ids)
-        return batch.replace(data=data, ids=ids)
-    fields, ids = after({name: getattr(batch.data, name) for name in FIELDS}, batch.ids)
-    return batch.replace(data=batch.data.replace(**fields), ids=ids)
 
 
 def newest_only(ring: Ring, recent: Count | None) -> Ring:

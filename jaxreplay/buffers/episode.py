@@ -5,7 +5,6 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.loops import after
 from jaxreplay.base.numerics import float_dtype
 from jaxreplay.base.settings import Scalar, check_count, check_number, compiled
 from jaxreplay.base.step import Transition
@@ -170,14 +169,13 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
     def _sample_steps(self, state: BufferState, key: jax.Array, recent: Count | None, *, shape: Shape) -> StepBatch:
         steps, ring = state.steps, choices.newest_only(episodes.finished_steps(state.steps, state.items), recent)
         step = ALIKE.draw(ring, key, shape, True).only(choices.has_min_size(state, self.min_size))
-        episode, start = choices.describe(state, state.items.latest_started(steps.ring, step), 1.0)
+        episode, start = choices.look_up(state, state.items.latest_started(steps.ring, step), 1.0)
         offsets = split_mark(steps, step).position
         returns, totals = episodes.returns_at(steps, start, offsets, self.max_length, self.gamma, self.horizon)
-        (returns, totals), ids = after((returns, totals), episode.ids)  # they are one more read of the rewards
         batch = choices.assemble(ring, ALIKE.chances(ring, step), 1.0).replace(
-            data=read_steps(steps, step, self._stacking), ids=ids, priorities=episode.priorities
+            data=read_steps(steps, step, self._stacking), ids=episode.ids, priorities=episode.priorities
         )
-        return choices.ids_last(state, StepBatch(**vars(batch), returns=returns, totals=totals, offsets=offsets))
+        return StepBatch(**vars(batch), returns=returns, totals=totals, offsets=offsets)
 
 
 @compiled

@@ -207,18 +207,16 @@ class Buffer(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size"))
         chosen = choices.draw(
             state, key, shape, min_size=self.min_size, beta=beta, replace=replace, recent=recent, axis_name=axis_name
         )
-        return choices.ids_last(state, self._read(state, chosen))
+        return self._read(state, chosen)
 
     @compiled
     def _get(self, state: BufferState, ids: jax.Array) -> BatchT:
-        return choices.ids_last(
-            state, self._read(state, choices.describe(state, state.offered.find(ids), self.sampler._beta(None)))
-        )
+        return self._read(state, choices.look_up(state, state.offered.find(ids), self.sampler._beta(None)))
 
     @compiled
     def _newest(self, state: BufferState, *, n: int) -> BatchT:
         items = by_env(state, state.offered.keeping(n).first(n))
-        return choices.ids_last(state, self._read(state, choices.describe(state, items, self.sampler._beta(None))))
+        return self._read(state, choices.look_up(state, items, self.sampler._beta(None)))
 
     def _state_around(self, store: Entries | Steps, layout: Layout) -> BufferState:
         items = Items.empty(self._rule, store.ring, layout)

@@ -155,7 +155,7 @@ class StreamBuffer(Buffer[BatchT], free=("frame_padding",)):
 def describe_history(state: BufferState, step: Place, item: Place) -> Batch[Transition]:
     """Single steps of weight 1, each under the id, probability and priority of an item."""
     data, weights = read_steps(state.steps, step, Stacking()), step.valid.astype(jnp.float32)
-    return choices.describe(state, item, 1.0).batch.replace(data=data, weights=weights, valid=step.valid)
+    return choices.look_up(state, item, 1.0).batch.replace(data=data, weights=weights, valid=step.valid)
 
 
 @compiled

@@ -119,6 +119,13 @@ def placement(target: object) -> Sharding | None:
     return NamedSharding(current.mesh, sharding.spec)
 
 
+def stand_in(like: Any, shape: Shape, sharding: Sharding | None) -> Any:
+    """A target that takes no memory. It asks for NumPy if `like` does."""
+    if is_on_host(like):
+        return np.broadcast_to(np.zeros((), like.dtype), shape)
+    return jax.ShapeDtypeStruct(shape, like.dtype, sharding=sharding)
+
+
 def is_on_host(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray | np.generic)
 

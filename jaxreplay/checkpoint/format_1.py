@@ -1,14 +1,15 @@
 """Reading format 1, which holds each table as it lay in memory, and how each step ends in place of its position.
 
-`docs/checkpoints.md` describes it. This file works on its arrays alone, so no change to a state touches it.
+`docs/checkpoints.md` describes it. Its arrays become the records of format 2 without the help of any state.
 """
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay.base.numerics import steps_since_end
 from jaxreplay.base.settings import compiled
-from jaxreplay.checkpoint.contents import Builder, is_column, over_batch
+from jaxreplay.checkpoint.contents import Builder, arrays_of_columns, over_batch
 from jaxreplay.states.kinds import State
 from jaxreplay.storage.bits import to_bits
 from jaxreplay.storage.layout import Layout
@@ -23,10 +24,11 @@ def migrate(like: State, arrays: Arrays) -> State:
     """The state that format 1 holds under these names. It empties `arrays`, so that their memory can go."""
     axes, settings = len(like.batch_shape), dict(like.settings)
     limit, stride = settings.get("max_length"), settings.get("stride", 1)
-    small = {name: arrays.pop(name) for name in list(arrays) if not is_column(name)}
+    small = {name: arrays.pop(name) for name in arrays.keys() - arrays_of_columns(like).keys()}
     builder = Builder(like, _records(small, axes=axes, limit=limit, stride=limit or stride))
     for name in list(arrays):
-        bits = to_bits(arrays.pop(name))
+        bits = arrays.pop(name)
+        bits = bits if isinstance(bits, np.ndarray) else to_bits(bits)
         if bits.ndim > axes + 2:  # keys were kept as keys, whose words are on one more axis
             bits = bits.reshape(*bits.shape[:-2], bits.shape[-2] * bits.shape[-1])
         builder.adopt(name, bits, _LAYOUT)

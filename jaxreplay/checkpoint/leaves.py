@@ -13,7 +13,7 @@ from jaxreplay.checkpoint.file_format import Json
 _PLAIN = (bool, int, float, str)  # kept in the manifest
 
 
-def describe(name: str, leaf: Any) -> tuple[Json, Any]:
+def entry_for(name: str, leaf: Any) -> tuple[Json, Any]:
     """The entry, and the array if there is one."""
     if type(leaf) in _PLAIN:
         return {"value": leaf}, None

@@ -21,12 +21,19 @@ def check(manifest: Json, in_states: Collection[str], like: dict[str, PyTree]) -
     _check_names(dict.fromkeys([*states, *(name for name in saved if name not in in_states)]), like)
     for name, part in like.items():
         if (name in states) != isinstance(part, State):
-            was = f"a {states[name]['settings']['buffer']}'s state" if name in states else _saved_type(saved[name])
+            was = f"a state of {states[name]['settings']['buffer']}" if name in states else _saved_type(saved[name])
             raise _mismatch(name, was, type_of(part))
         if name in states:
-            _check_state(name, states[name]["settings"], saved, part)
+            _check_settings(name, states[name]["settings"], part)
         else:
             _check_leaf(name, saved[name], part)
+
+
+def check_batch(path: str, saved: Json, like: State) -> None:
+    """Compares how many states there are, by the shape of their counts."""
+    counts = saved.get(f"{path}.steps.count") or saved[f"{path}.count"]
+    if (theirs := counts["array"]["shape"]) != (ours := list(like.store.ring.count.shape)):
+        raise _mismatch(path, f"{theirs} states and environments", ours)
 
 
 def check_exponents(name: str, loaded: State, like: State) -> None:
@@ -37,19 +44,20 @@ def check_exponents(name: str, loaded: State, like: State) -> None:
             raise _mismatch(f"{name}.{field}", theirs, ours)
 
 
-def _check_state(path: str, theirs: Json, saved: Json, like: State) -> None:
+def _check_settings(path: str, theirs: Json, like: State) -> None:
     ours = describe_state(like)["settings"]
     for name in ours:
         if name in theirs and theirs[name] != ours[name]:
             raise _mismatch(f"{path}: {name}", theirs[name], ours[name])
     _check_names([f"{path}.{name}" for name in theirs], [f"{path}.{name}" for name in ours])
-    counts = saved.get(f"{path}.steps.count") or saved[f"{path}.count"]
-    if (batch := tuple(counts["array"]["shape"][:-1])) != like.batch_shape:
-        raise _mismatch(path, f"states with leading axes {batch}", like.batch_shape)
 
 
 def _check_names(saved: Collection[str], wanted: Collection[str]) -> None:
-    faults = [f"like{path} is not in the checkpoint" for path in wanted if path not in saved]
+    faults = [
+        f"{'like' + path if path else 'a bare state or leaf'} is not in the checkpoint"
+        for path in wanted
+        if path not in saved
+    ]
     faults += [f"the saved {path or 'leaf'} is not in like" for path in saved if path not in wanted]
     if faults:
         tops = dict.fromkeys(re.findall(r"^\[[^]]*\]", "\n".join(saved), re.MULTILINE))

@@ -1,13 +1,15 @@
 """Saving and loading any pytree that holds our states, and checking that it is what the caller expects."""
 
+import contextlib
 import functools
-from pathlib import Path
+from collections.abc import Iterator
 from typing import TypeVar
 
 import jax
 
 from jaxreplay.base.types import PyTree
-from jaxreplay.checkpoint import arrays, contents, directory, format_1, leaves, matching
+from jaxreplay.checkpoint import arrays, contents, directory, leaves, loading, matching
+from jaxreplay.checkpoint.arrangement import arrangement_of
 from jaxreplay.checkpoint.file_format import Json, describe_state
 from jaxreplay.checkpoint.files import PathLike
 from jaxreplay.states.kinds import State
@@ -50,70 +52,53 @@ def load(path: PathLike, like: Like) -> Like:
             file is damaged; or if the format is newer than this library.
     """
     manifest, parts = directory.read_manifest(path), _named_parts(like)
-    states = {name: part for name, part in parts.items() if isinstance(part, State)}
     owners = {
         name: owner for owner in manifest["states"] for name in manifest["leaves"] if name.startswith(owner + ".")
     }
     matching.check(manifest, owners, parts)
-    loaded = _read(manifest, owners, parts, states, directory.verified_arrays(path, manifest))
-    for name, state in states.items():
-        matching.check_exponents(name, loaded[name], state)
+    with _copying():
+        loaded = loading.read(manifest, owners, parts, directory.verified_arrays(path, manifest))
+    for name in manifest["states"]:
+        matching.check_exponents(name, loaded[name], parts[name])
     result: Like = jax.tree.unflatten(jax.tree.structure(like, is_leaf=_is_state), [loaded[name] for name in parts])
     return result
 
 
 def save_with_notes(path: PathLike, tree: PyTree, notes: Json) -> None:
+    with _copying():
+        states, flat = _flattened(tree)
+        entries, stored = {}, {}
+        for name, leaf in flat.items():
+            entries[name], array = leaves.entry_for(name, leaf)
+            if array is not None:
+                stored[name] = array
+        plans = arrays.plan(stored)
+        for name, plan in plans.items():
+            entries[name]["array"] = plan
+        manifest = {"states": states, "leaves": entries, "notes": notes}
+        directory.commit(path, manifest, functools.partial(arrays.write, stored, plans))
+
+
+def _flattened(tree: PyTree) -> tuple[Json, dict[str, PyTree]]:
+    """What the manifest says of each state, and every leaf by name, a state's content in the place of its own."""
     states: Json = {}
     flat: dict[str, PyTree] = {}
     for name, part in _named_parts(tree).items():
         if isinstance(part, State):
             for leaf in jax.tree.leaves(part):
                 leaves.check_savable(name, leaf)
-            states[name] = describe_state(part)
-            flat |= {name + inner: array for inner, array in contents.content_of(part).items()}
+            states[name], stacked = describe_state(part), jax.tree.map(arrangement_of(f"tree{name}", part).stack, part)
+            flat |= {name + inner: array for inner, array in contents.content_of(stacked).items()}
         else:
             flat[name] = part
-    entries, stored = {}, {}
-    for name, leaf in flat.items():
-        entries[name], array = leaves.describe(name, leaf)
-        if array is not None:
-            stored[name] = array
-    plans = arrays.plan(stored)
-    for name, plan in plans.items():
-        entries[name]["array"] = plan
-    manifest = {"states": states, "leaves": entries, "notes": notes}
-    directory.commit(path, manifest, functools.partial(arrays.write, stored, plans))
+    return states, flat
 
 
-def _read(
-    manifest: Json, owners: dict[str, str], parts: dict[str, PyTree], states: dict[str, State], folder: Path
-) -> dict[str, PyTree]:
-    """Each part by its name. `owners` has the path of the state for each saved array that belongs to one."""
-    saved, is_format_1 = manifest["leaves"], manifest["version"] == 1
-    plans = {name: entry["array"] for name, entry in saved.items() if "array" in entry}
-    inner = {name: name.removeprefix(owner) for name, owner in owners.items()}
-    shardings = {name: contents.sharding_for(states[owner]) for name, owner in owners.items()}
-    # Where a column's rows go depends on the records, so columns come second.
-    columns = {name: plans.pop(name) for name in owners if contents.is_column(inner[name]) and not is_format_1}
-
-    targets = parts | {
-        name: jax.ShapeDtypeStruct(plans[name]["shape"], plans[name]["dtype"], sharding=shardings[name])
-        for name in owners.keys() & plans.keys()
-    }
-    read = arrays.read(plans, targets, folder)
-    loaded = {name: leaves.restore(saved[name], read.pop(name, None), targets[name]) for name in saved.keys() - columns}
-
-    def take_arrays_of(state: str) -> dict[str, jax.Array]:
-        return {inner[name]: loaded.pop(name) for name in owners if owners[name] == state and name not in columns}
-
-    if is_format_1:
-        migrated = {name: format_1.migrate(like, take_arrays_of(name)) for name, like in states.items()}
-        return loaded | migrated
-    builders = {name: contents.Builder(like, take_arrays_of(name)) for name, like in states.items()}
-    for name, start, rows in arrays.read_pieces(columns, shardings, folder):
-        builders[owners[name]].write(inner[name], start, rows)
-        del rows  # before the next part is read
-    return loaded | {name: builder.finish() for name, builder in builders.items()}
+@contextlib.contextmanager
+def _copying() -> Iterator[None]:
+    """A NaN or infinity that is only moved is no fault for JAX's debugging to report."""
+    with jax.debug_nans(False), jax.debug_infs(False):
+        yield
 
 
 def _named_parts(tree: PyTree) -> dict[str, PyTree]:

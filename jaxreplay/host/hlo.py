@@ -8,7 +8,7 @@ from typing import NamedTuple
 from jaxreplay.base.types import Shape
 
 _COMPUTATION = re.compile(r"^(?:ENTRY )?%?([\w.-]+) [^\n]*\{\n(.*?)^\}", re.DOTALL | re.MULTILINE)
-_INSTRUCTION = re.compile(r"^ +(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][a-z-]*)\((.*?)\)(?:, (.*))?$", re.MULTILINE)
+_INSTRUCTION = re.compile(r"^ +(?:ROOT )?%?([\w.-]+) = (.*?) ([a-z][a-z\d-]*)\((.*?)\)(?:, (.*))?$", re.MULTILINE)
 _ARRAY = re.compile(r"\b([a-z]+\d*)\w*\[([\d,]*)\]")
 _VIEWS = {"bitcast", "get-tuple-element", "opt-barrier", "parameter", "tuple"}
 _IN_PLACE = {"conditional", "dynamic-update-slice", "scatter", "while"}

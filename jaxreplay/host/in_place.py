@@ -20,11 +20,11 @@ _CAUSES = """The usual causes:
     it samples before it adds. Add first, then sample, then update the priorities.
   - A scan with unroll above 1 does the same, as one trip's sample precedes the next one's add. Do not unroll it.
   - It reads items with get and updates them by the ids that went in. Pass the batch's own ids.
-  - It reads a field with read, and then overwrites that field with unrelated values. Overwrite first.
+  - It uses a field that it read, and overwrites that field with unrelated values. Overwrite first, then get or read.
   - A cond over the state runs under vmap, where it becomes a select. Pass mask= instead.
   - vmap maps over the data but not the state, so each lane writes its own copy. Map over states, or use num_envs.
   - grad runs through stored data that depends on the parameters. Add jax.lax.stop_gradient(data).
-  - It reads the whole store, as get_all and history do. Call those outside the step.
+  - It reads the whole store, as get_all, history and summary do. Call those outside the step.
   - The step returns the old state, or part of it, beside the new one."""
 
 
@@ -32,7 +32,7 @@ class _Leaf(NamedTuple):
     name: str
     array: Array  # on one device
     parameter: int  # from the end
-    in_replay: bool  # of a `BufferState`, which a step has no cause to read whole
+    wholes: tuple[int, ...]  # for a `BufferState`, which a step has no cause to read whole: the sizes of such a read
     is_data: bool  # stored floats, of any buffer
 
 
@@ -89,8 +89,10 @@ def _is_copy(copy: Made, leaf: Array) -> bool:
 
 
 def _is_scratch(made: Made, leaf: _Leaf) -> bool:
+    """A batch may be as large as a small leaf, but its size is no multiple of the store's."""
     from_leaf = leaf.array in made.sources and made.array.size >= _MOST * leaf.array.size
-    return (from_leaf and (made.moves or leaf.in_replay)) or (leaf.is_data and made.array == leaf.array)
+    is_whole = made.moves or any(made.array.size % whole == 0 for whole in leaf.wholes)
+    return (from_leaf and is_whole) or (leaf.is_data and made.array == leaf.array)
 
 
 def _large_leaves(args: Sequence[PyTree], donated: Sequence[int]) -> Iterator[_Leaf]:
@@ -104,7 +106,9 @@ def _large_leaves(args: Sequence[PyTree], donated: Sequence[int]) -> Iterator[_L
             stored = isinstance(owner, State) and jax.tree_util.GetAttrKey("store") in path
             name = f"args{jax.tree_util.keystr(path)}: {leaf.dtype}{list(leaf.shape)}"
             is_data = stored and jnp.issubdtype(leaf.dtype, jnp.inexact)
-            yield _Leaf(name, array, index - len(owners), isinstance(owner, BufferState), is_data)
+            ring = owner.store.ring if isinstance(owner, BufferState) else None
+            wholes = (array.size, ring.slots, ring.capacity * ring.num_envs) if ring else ()
+            yield _Leaf(name, array, index - len(owners), wholes, is_data)
 
 
 def _as_xla_has_it(leaf: jax.Array) -> tuple[Array, int]:

@@ -73,14 +73,14 @@ def until_end(steps: Steps, start: Place, length: int) -> jax.Array:
     """
     if length == 1:
         return start.valid.astype(jnp.int32)
-    ends = _ends(steps, steps.ring.window(start, length))
+    ends = _ends(steps, steps.ring.run(start, length))
     last = jnp.min(jnp.where(ends, along_last_axis(start, length), length - 1), -1)
     return jnp.where(start.valid, last + 1, 0)
 
 
 def run_from(steps: Steps, start: Place, length: int, taken: jax.Array) -> Place:
     """`length` steps from each start along a new last axis, of which the first `taken` are valid."""
-    return steps.ring.window(start, length)._replace(valid=along_last_axis(start, length) < taken[..., None])
+    return steps.ring.run(start, length)._replace(valid=along_last_axis(start, length) < taken[..., None])
 
 
 def _ends(steps: Steps, place: Place) -> jax.Array:

@@ -21,6 +21,10 @@ class Column(Node):
     table: Table  # of this leaf alone
     ring: Ring
 
+    def lines(self, start: jax.Array | int, n: int) -> jax.Array:
+        """`[n, E]`: where a span lies in the table's array."""
+        return self.table.line(self.ring.in_order(start, n))
+
     def read(self, start: jax.Array | int, n: int) -> jax.Array:
         rows: jax.Array = self.table.read(self.ring.in_order(start, n))
         return rows

@@ -56,7 +56,9 @@ class Cells(Node):
 
     def with_records(self, records: dict[str, jax.Array]) -> Self:
         cells = self.replace(**{name: records[name] for name in _COUNTERS})
-        return cells.replace(written=self.written.from_order(cells.ring, records["written"]))
+        # Under `vmap` on an Explicit mesh, a scatter needs indices that are mapped as its values are.
+        ring = cells.ring.replace(head=0 * cells.count)
+        return cells.replace(written=self.written.from_order(ring, records["written"]))
 
     def data(self) -> dict[str, Held]:
         return {"data": Held(self.table, self.ring)}

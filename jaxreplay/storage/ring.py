@@ -121,7 +121,7 @@ class Ring(Node):
         """The places `by` rows later, or earlier, whether or not those are held."""
         return place._replace(row=self.shift(place.row, by))
 
-    def window(self, place: Place, length: int) -> Place:
+    def run(self, place: Place, length: int) -> Place:
         """The `length` rows from each place on, along a new last axis."""
         return self.moved(place.widened(), along_last_axis(place, length))
 

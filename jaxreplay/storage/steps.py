@@ -15,7 +15,7 @@ from jaxreplay.storage.ring import MOST_SLOTS, Place, Ring
 from jaxreplay.storage.table import Held, Table
 
 _TRUNCATED, _TERMINATED, _FLAG_BITS = 1, 2, 2
-FIELDS = "action", "reward", "extras"  # those that `overwrite` can replace
+_FIELDS = "action", "reward", "extras"
 
 
 class Mark(NamedTuple):
@@ -56,7 +56,7 @@ class Steps(Node):
         return cls(
             ring=ring,
             observations=(Frames if compact else Pairs).empty(ring, spec.obs, layout),
-            **{name: Table.empty(ring, getattr(spec, name), layout) for name in FIELDS},
+            **{name: Table.empty(ring, getattr(spec, name), layout) for name in _FIELDS},
             marks=Table.empty(ring, jax.ShapeDtypeStruct((), jnp.uint32), layout),
             position=jnp.zeros_like(ring.head),
             splits=None if limit is None else jnp.zeros((), jnp.int32),
@@ -70,7 +70,7 @@ class Steps(Node):
 
     def spec(self) -> Transition:
         obs, flag = self.observations.obs.spec(), jax.ShapeDtypeStruct((), bool)
-        fields = {name: getattr(self, name).spec() for name in FIELDS}
+        fields = {name: getattr(self, name).spec() for name in _FIELDS}
         return Transition(obs=obs, next_obs=obs, terminated=flag, truncated=flag, **fields)
 
     def mark(self, place: Place) -> Mark:
@@ -85,15 +85,12 @@ class Steps(Node):
         steps = self.replace(
             ring=ring,
             observations=observations,
+            **{name: getattr(self, name).write(place, getattr(data, name)) for name in _FIELDS},
             marks=self.marks.write(place, Mark(positions[:-1], data.terminated, data.truncated).packed()),
             position=positions[-1],
             splits=self._count_splits(positions[:-1], mask),
         )
-        return steps.overwrite(place, {name: getattr(data, name) for name in FIELDS}), ends
-
-    def overwrite(self, place: Place, fields: dict[str, PyTree]) -> Self:
-        """Sets the action, reward and extras of distinct steps, but for subtrees that are None."""
-        return self.replace(**{name: getattr(self, name).write(place, value) for name, value in fields.items()})
+        return steps, ends
 
     def end_episodes(self, mask: jax.Array) -> Self:
         # The newest step of an open episode has no flag yet, so adding one sets it.
@@ -124,11 +121,11 @@ class Steps(Node):
         )
 
     def data(self) -> dict[str, Held]:
-        fields = {f"data.{name}": Held(getattr(self, name), self.ring) for name in FIELDS}
+        fields = {f"data.{name}": Held(getattr(self, name), self.ring) for name in _FIELDS}
         return self.observations.data(self.ring) | fields
 
     def with_data(self, tables: dict[str, Table]) -> Self:
-        fields = {name: tables[f"data.{name}"] for name in FIELDS}
+        fields = {name: tables[f"data.{name}"] for name in _FIELDS}
         return self.replace(observations=self.observations.with_data(tables), **fields)
 
     def _within_30_bits(self, position: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""A pytree with one row for each place of a ring: the only code that writes or reads stored data."""
+"""A pytree with one row for each place of a ring: the only code that knows where a row is stored."""
 
 import math
 from typing import NamedTuple, Self
@@ -29,12 +29,19 @@ class Table(Node):
 
     @classmethod
     def empty(cls, ring: Ring, spec: PyTree, layout: Layout) -> Self:
-        def column(leaf: jax.ShapeDtypeStruct) -> jax.Array:
-            width = (layout.width(math.prod(leaf.shape)),) if leaf.shape else ()
-            return jnp.zeros((ring.slots + 1, *width), leaf.dtype)
-
         kinds = tuple((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(spec))
-        return cls(jax.tree.map(lambda leaf: column(held_as(leaf)), spec), kinds, ring.num_envs, ring.rows, layout)
+        table = cls(spec, kinds, ring.num_envs, ring.rows, layout)
+        return table.replace(columns=jax.tree.map(jnp.zeros_like, table.column_spec()))
+
+    def column_spec(self) -> PyTree:
+        """The shapes and dtypes of `columns`."""
+
+        def column(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            bits = held_as(leaf)
+            width = (self.layout.width(math.prod(bits.shape)),) if bits.shape else ()
+            return jax.ShapeDtypeStruct((self.num_envs * self.rows + 1, *width), bits.dtype)
+
+        return jax.tree.map(column, self.spec())
 
     def spec(self) -> PyTree:
         """The shapes and dtypes of one row."""
@@ -42,7 +49,7 @@ class Table(Node):
 
     def write(self, place: Place, values: PyTree) -> Self:
         """Writes the valid places, which must be distinct. A subtree of `values` that is None is kept."""
-        line = self._line(place)
+        line = self.line(place)
 
         def put(value: jax.Array | None, column: PyTree, spec: PyTree) -> PyTree:
             if value is None:
@@ -58,11 +65,11 @@ class Table(Node):
 
     def add(self, place: Place, values: jax.Array) -> Self:
         """Adds to a table of one number a row. Unlike a read and then a write, this is always in place."""
-        return self.replace(columns=self.columns.at[self._line(place)].add(values, mode="drop"))
+        return self.replace(columns=self.columns.at[self.line(place)].add(values, mode="drop"))
 
     def read(self, place: Place) -> PyTree:
         # Without the barrier XLA redoes the index arithmetic for each element of each row.
-        line = jax.lax.optimization_barrier(self._line(place))
+        line = jax.lax.optimization_barrier(self.line(place))
 
         def take(column: jax.Array, spec: jax.ShapeDtypeStruct) -> jax.Array:
             bits, shape = column.at[line].get(mode="clip"), held_as(spec).shape
@@ -80,7 +87,7 @@ class Table(Node):
         """A table of this kind for which `in_order` gives `values`. It needs none of this one's columns."""
         return self.empty(ring, self.spec(), self.layout).write(ring.in_order(0, ring.rows), values)
 
-    def _line(self, place: Place) -> jax.Array:
+    def line(self, place: Place) -> jax.Array:
         """Where not valid, one past the end: a write there is dropped, and a read is clipped to the zeros."""
         index = self.layout.index(place, self.num_envs, self.rows)
         return jnp.where(place.valid, index, self.num_envs * self.rows + 1).astype(jnp.uint32)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.base.indices import validate_ids, validate_offsets
+from jaxreplay.base.loops import unfused
 from jaxreplay.base.numerics import first_of_equals, widen
 from jaxreplay.base.settings import compiled
 from jaxreplay.base.types import ArrayLike, PyTree
@@ -59,7 +60,7 @@ def _update(state: BufferState, ids: jax.Array, priorities: jax.Array) -> Buffer
 @compiled
 def _overwrite_entries(state: BufferState, ids: jax.Array, data: PyTree, mask: jax.Array) -> BufferState:
     assert isinstance(state.store, Entries)
-    place = _last_of_each(state.store.ring, state.offered.find(ids).only(mask))
+    place, data = _for_scatter(state.store.ring, state.offered.find(ids).only(mask), data)
     return state.replace(store=state.store.replace(table=state.store.table.write(place, data)))
 
 
@@ -68,11 +69,14 @@ def _overwrite_steps(
     state: BufferState, ids: jax.Array, offsets: jax.Array, fields: dict[str, PyTree], mask: jax.Array
 ) -> BufferState:
     place = at_offsets(state.steps, state.first_steps(ids), offsets, cross=state.items.rule.crosses)
-    place = _last_of_each(state.steps.ring, place.only(widen(mask, offsets)))
-    return state.replace(store=state.steps.overwrite(place, fields))
+    place, fields = _for_scatter(state.steps.ring, place.only(widen(mask, offsets)), fields)
+    tables = {name: getattr(state.steps, name).write(place, value) for name, value in fields.items()}
+    return state.replace(store=state.steps.replace(**tables))
 
 
-def _last_of_each(ring: Ring, place: Place) -> Place:
+def _for_scatter(ring: Ring, place: Place, values: PyTree) -> tuple[Place, PyTree]:
     """Of equal places only the last stays valid. A GPU would write them in any order, and mix their rows."""
+    if place.row.size == 1:  # XLA fuses a scatter of one row with an earlier write, and then copies the table
+        place, values = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), (place, values))
     slots = jnp.where(place.valid, ring.slot(place), -1)
-    return place.only(first_of_equals(slots.ravel()[::-1])[::-1].reshape(slots.shape))
+    return place.only(first_of_equals(slots.ravel()[::-1])[::-1].reshape(slots.shape)), unfused(values)

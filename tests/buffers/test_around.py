@@ -112,6 +112,14 @@ def test_overwrite_keeps_what_is_none_and_the_last_row_wins_whole():
     )
 
 
+def test_overwrite_may_stand_inside_a_loss(state, ids):
+    def loss(reward):
+        new = BUFFER.overwrite(state, ids[1], reward=reward)
+        return jnp.sum(BUFFER.read(new, ids[0], range(3)).data.reward ** 2)
+
+    assert jax.value_and_grad(loss)(5.0) == (1 + 25 + 9, 10)
+
+
 def test_a_step_of_an_episode_is_overwritten_by_its_offset():
     buffer = jxr.EpisodeBuffer(8, 4)
     state = buffer.end_episodes(filled(buffer, EPISODES))
@@ -127,7 +135,7 @@ def test_a_step_of_an_episode_is_overwritten_by_its_offset():
         ("read", {"offsets": np.arange(3)}, r"offsets: expected leading axes \(7,\) .* pass a range"),
         ("read", {"offsets": 1}, r"offsets: expected leading axes \(7,\)"),
         ("read", {"offsets": np.ones(7)}, "offsets: expected an int or an integer array"),
-        ("read", {"offsets": slice(0, 2)}, "offsets: expected a numeric array"),
+        ("read", {"offsets": slice(0, 2)}, "offsets: expected a range or an integer array"),
         ("read", {"offsets": range(2), "pad": "wrap"}, "pad: expected one of 'zeros', 'edge'"),
         ("overwrite", {"reward": 1.0}, r"reward: expected shape \(7,\), got shape \(\)"),
         ("overwrite", {"reward": np.ones(7), "offsets": range(2)}, r"reward: expected shape \(7, 2\).* each step"),

@@ -67,6 +67,54 @@ def test_extent_read_and_overwrite(name, seeds):
     assert scratch(looped(buffer, seeds), *arguments(buffer, OBS, seeds)) < SMALLEST_COPY / 8
 
 
+def test_a_recurrent_learner_refreshes_its_stored_states():
+    buffer, memory = BUFFERS["sequence"], np.zeros(16, np.float32)
+
+    def step(state, step, weights, key):
+        def loss(weights):
+            def cell(memory, obs):
+                return jnp.tanh(memory @ weights + obs["state"].sum(-1, keepdims=True)), memory
+
+            obs = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1).swapaxes(0, 1), burn_in.obs, batch.data.obs)
+            memories = jax.lax.scan(cell, burn_in.extras[:, 0], obs)[1][4:].swapaxes(0, 1)
+            errors = (memories.sum(-1) - batch.data.reward).sum(1)
+            return jnp.sum(errors**2), (memories, errors)
+
+        state = buffer.add(state, step)
+        batch = buffer.sample(state, key, 16)
+        burn_in = buffer.read(state, batch.ids, range(-4, 0)).data
+        gradient, (memories, errors) = jax.grad(loss, has_aux=True)(weights)
+        state = buffer.overwrite(state, batch.ids, offsets=range(8), extras=memories)
+        return buffer.update_priorities(state, batch.ids, errors), gradient
+
+    state, weights = jax.eval_shape(buffer.init, EXAMPLE.replace(extras=memory)), np.outer(memory, memory)
+    assert scratch(step, state, STEP.replace(extras=np.stack([memory] * E)), weights, KEY) < SMALLEST_COPY / 8
+
+
+@pytest.mark.parametrize("batch_size", [1, 16])
+def test_overwriting_every_field_after_adding_one_row(batch_size):
+    buffer = jxr.ItemBuffer(CAPACITY)
+
+    def run(state, row):
+        def step(state, key):
+            state = buffer.add(state, row)
+            batch = buffer.sample(state, key, batch_size)
+            return buffer.overwrite(state, batch.ids, batch.data), None
+
+        return jax.lax.scan(step, state, jax.random.split(KEY, 3))
+
+    assert scratch(run, jax.eval_shape(buffer.init, EXAMPLE), EXAMPLE) < SMALLEST_COPY / 8
+
+
+def test_ids_alone_are_no_read_of_the_store():
+    buffer = BUFFERS["uniform"]
+
+    def step(state, step):
+        return buffer.add(state, step), buffer.newest(state, 1).ids, buffer.sample(state, KEY, 4).ids
+
+    assert scratch(step, jax.eval_shape(buffer.init, EXAMPLE), STEP) < SMALLEST_COPY / 8
+
+
 def test_reading_around_needs_no_more_memory_for_a_larger_buffer():
     def used(capacity):
         buffer = jxr.TransitionBuffer(capacity, num_envs=E)

@@ -15,6 +15,7 @@ def every_buffer(capacity):
         "item": jxr.ItemBuffer(capacity),
         "item-prioritized": jxr.ItemBuffer(capacity, sampler=jxr.Prioritized(max_over="buffer")),
         "uniform": jxr.TransitionBuffer(capacity, **envs),
+        "one-env": jxr.TransitionBuffer(capacity, n_step=2, sampler=PRIORITIZED),
         "rainbow": jxr.TransitionBuffer(capacity, n_step=3, horizon=2, compact=True, **stacks),
         "sequence": jxr.SequenceBuffer(capacity, 4, stride=2, frame_padding="edge", **stacks),
         "cross": jxr.SequenceBuffer(capacity, 4, boundary="cross", compact=True, **envs),
@@ -26,32 +27,31 @@ def every_buffer(capacity):
 def arguments(buffer, obs, seeds=()):
     """An abstract state, step and key for `whole_step`. `obs` serves as the extras too."""
     example = jxr.Transition(obs, 0, 0.0, obs, terminated=False, truncated=False, extras=obs)
-    step = jax.eval_shape(lambda x: jax.tree.map(lambda leaf: jnp.stack([leaf] * ENVS), x), example)
+    envs = () if getattr(buffer, "num_envs", None) is None else (ENVS,)
+    step = jax.eval_shape(lambda x: jax.tree.map(lambda leaf: jnp.full(envs + leaf.shape, leaf), x), example)
     one = jax.eval_shape(buffer.init, example), step, jax.eval_shape(jax.random.key, 0)
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*seeds, *leaf.shape), leaf.dtype), one)
 
 
 def whole_step(buffer, state, step, key):
-    """What is overwritten does not depend on the batch's own reading of that field, which is the hard case."""
+    """It overwrites in both ways that are in place: before a field is read, and with values made from that read."""
     state = buffer.add(state, step)
     if isinstance(buffer, jxr.RolloutBuffer):
         return buffer.add_at(state, step, step.action[0]), buffer.size(state)
     if isinstance(buffer, jxr.ItemBuffer):
-        batch = buffer.sample(state, key, BATCH)
-        state = buffer.overwrite(state, batch.ids, batch.data.replace(obs=None, extras=batch.data.obs))
-        return buffer.update_priorities(state, batch.ids, batch.data.reward), batch
+        drawn = buffer.sample(state, key, BATCH)
+        fresh = drawn.data.replace(obs=None, reward=2 * drawn.data.reward, extras=drawn.data.obs)
+        state = buffer.overwrite(state, drawn.ids, fresh)
+        return buffer.update_priorities(state, drawn.ids, drawn.data.reward), buffer.get(state, drawn.ids).data
     state = buffer.end_episodes(state, step.truncated)
-    batch = (
-        buffer.sample_steps(state, key, BATCH)
-        if isinstance(buffer, jxr.EpisodeBuffer)
-        else buffer.sample(state, key, BATCH)
-    )
-    extent = buffer.extent(state, batch.ids)
-    extras = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf[0], (BATCH, *leaf.shape[1:])), step.extras)
-    state = buffer.overwrite(state, batch.ids, offsets=extent.after, reward=batch.weights, extras=extras)
-    window = buffer.read(state, batch.ids, range(-1, 1), pad="edge")
-    state = buffer.overwrite(state, batch.ids, offsets=range(-1, 1), action=window.data.action + 1)
-    return buffer.update_priorities(state, batch.ids, window.data.reward[:, 0]), (batch, window)
+    drawn = (buffer.sample_steps if isinstance(buffer, jxr.EpisodeBuffer) else buffer.sample)(state, key, BATCH)
+    extras = jax.tree.map(lambda leaf: jnp.ones((BATCH, *leaf.shape), leaf.dtype), state.store.spec().extras)
+    last = buffer.extent(state, drawn.ids).after
+    state = buffer.overwrite(state, drawn.ids, offsets=last, reward=drawn.weights, extras=extras)
+    batch, window = buffer.get(state, drawn.ids), buffer.read(state, drawn.ids, range(-1, 1), pad="edge")
+    state = buffer.overwrite(state, drawn.ids, offsets=range(-1, 1), action=window.data.action + 1)
+    state = buffer.update_priorities(state, drawn.ids, window.data.reward[:, 0])
+    return state, (batch.data.replace(action=None), window)
 
 
 def looped(buffer, seeds=()):

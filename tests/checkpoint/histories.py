@@ -37,3 +37,10 @@ def live(buffer, length):
 
 def build():
     return {name: jax.vmap(lambda length, b=buffer: live(b, length))(LENGTHS) for name, buffer in BUFFERS.items()}
+
+
+def joined(mesh):
+    """A state for each of four devices, which `shard_map` concatenates as it has no scalar leaf."""
+    buffer, rows = jxr.ItemBuffer(4), jax.sharding.PartitionSpec(*mesh.axis_names)
+    fill = jax.shard_map(lambda x: buffer.extend(buffer.init(x[0]), x), mesh=mesh, in_specs=rows, out_specs=rows)
+    return jax.jit(fill)(jax.device_put(np.arange(48).reshape(24, 2), jax.NamedSharding(mesh, rows)))

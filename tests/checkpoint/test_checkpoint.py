@@ -128,11 +128,50 @@ def test_a_file_holds_the_steps_in_logical_order(tmp_path):
     assert [read[name].tolist() for name in (".data.obs", ".steps.position")] == [[[3], [4], [5]], [[2], [3], [0]]]
 
 
-def test_a_state_in_numpy_is_saved_and_loaded_there(state, tmp_path):
-    on_host = jax.device_get(state)
+@pytest.mark.parametrize("layout", ["cpu", "tpu"])
+def test_a_batch_in_numpy_is_saved_and_loaded_there(layout, tmp_path, monkeypatch):
+    monkeypatch.setattr(arrays, "LEAST_PART_BYTES", 3000)
+    with laid_out(layout):
+        states = jax.jit(jax.vmap(lambda length: histories.live(histories.BUFFERS["stacked"], length)))(
+            np.array([3, 7])
+        )
+    on_host = jax.device_get(states)
     jxr.save(tmp_path, on_host)
-    assert bits(jxr.load(tmp_path, on_host)) == bits(on_host)
-    assert bits(jxr.load(tmp_path, state)) == bits(state)
+    loaded = jxr.load(tmp_path, on_host)
+    assert bits(loaded) == bits(on_host)
+    assert all(leaf.flags.writeable for leaf in jax.tree.leaves(loaded))
+    assert bits(jxr.load(tmp_path, states)) == bits(states)
+
+
+def test_64_bit_data_in_numpy_is_never_narrowed(tmp_path):
+    big = steps([2**40 + 1])
+    jax.config.update("jax_enable_x64", True)
+    try:
+        plain, compact = (jax.device_get(filled(jxr.TransitionBuffer(2, compact=c), big)) for c in (False, True))
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    jxr.save(tmp_path, plain)
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        jxr.save(tmp_path, compact)
+    assert bits(jxr.load(tmp_path, plain)) == bits(plain)
+
+
+@pytest.mark.parametrize("axis", [1, -1])
+def test_a_batch_along_another_axis_round_trips(axis, tmp_path):
+    buffer = jxr.ItemBuffer(3)
+    states = jax.vmap(lambda x: buffer.add(buffer.init(x[0]), x), out_axes=axis)(np.arange(40).reshape(2, 4, 5))
+    jxr.save(tmp_path, states)
+    assert bits(jxr.load(tmp_path, states)) == bits(states)
+    with pytest.raises(ValueError, match="tree: expected a state, or states stacked along leading axes"):
+        jxr.save(tmp_path, jax.tree.map(lambda leaf: leaf[:2], states))
+
+
+def test_debugging_for_nans_does_not_stop_a_checkpoint(state, tmp_path):
+    state = BUFFER.add(state, steps(9))  # with no priority given, which is kept as NaN
+    with jax.debug_nans(True):
+        jxr.save(tmp_path, state)
+        loaded = jxr.load(tmp_path, state)
+    assert bits(loaded) == bits(state)
 
 
 def test_python_and_jax_scalars_stand_for_each_other(tmp_path):
@@ -229,8 +268,11 @@ def test_another_setting_structure_shape_or_dtype_is_refused(state, saved):
         (like(EXAMPLE.replace(action=0.0)), r"data.action: .* but like has float32"),
         (like(EXAMPLE.replace(extras=0)), "data.extras is not in the checkpoint"),
         ({"state": state}, "not in the checkpoint"),
-        (np.zeros(3), r"has a TransitionBuffer's state, but like has float64\[3\]"),
-        (jax.eval_shape(jax.vmap(lambda _: state), np.zeros(2)), r"leading axes \(\), but like has \(2,\)"),
+        (np.zeros(3), r"has a state of TransitionBuffer, but like has float64\[3\]"),
+        (
+            jax.eval_shape(jax.vmap(lambda _: state), np.zeros(2)),
+            r"\[1\] states and environments, but like has \[2, 1\]",
+        ),
         (
             dataclasses.replace(BUFFER, sampler=jxr.Prioritized(alpha=1.0)).init(EXAMPLE),
             "alpha: the checkpoint has 0.6",

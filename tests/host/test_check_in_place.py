@@ -12,7 +12,7 @@ from tests.buffers.support import KEY
 
 ROW, TABLE = np.zeros(32, np.float32), jax.ShapeDtypeStruct((4096, 300), jnp.float32)
 UNIFORM, PRIORITIZED = jxr.ItemBuffer(2**18), jxr.ItemBuffer(2**18, sampler=jxr.Prioritized())
-ROLLOUT = jxr.RolloutBuffer(2**14)
+ROLLOUT, SMALL = jxr.RolloutBuffer(2**14), jxr.ItemBuffer(10_000)
 
 
 def abstract(buffer):
@@ -60,8 +60,10 @@ def through_the_store(buffer):
         (PRIORITIZED.clear, (abstract(PRIORITIZED),)),
         (lambda state: UNIFORM.sample(state, KEY, 8), (abstract(UNIFORM),)),
         (lambda table: 2 * table, (TABLE,)),
+        (lambda state, x: (UNIFORM.add(state, x), jnp.arctan2(x, x[::-1]).reshape(2, -1)), (abstract(UNIFORM), ROW)),
+        (lambda state: (state, SMALL.sample(state, KEY, 12_000)), (abstract(SMALL),)),
     ],
-    ids=["network", "rollout", "print", "clear", "read only", "elementwise"],
+    ids=["network", "rollout", "print", "clear", "read only", "elementwise", "arctan2", "large batch"],
 )
 def test_a_step_that_is_in_place_passes(step, args):
     jxr.check_in_place(step, *args)
