@@ -36,14 +36,17 @@ def running_max_from(start: jax.Array, values: jax.Array) -> jax.Array:
     return jnp.concatenate([start[None], jnp.maximum(start[None], jax.lax.cummax(values))])
 
 
-def steps_since_end(start: jax.Array, mask: jax.Array, ends: jax.Array) -> jax.Array:
-    """`[T + 1, ...]`: how many steps lie between the latest end and each row, then the last; `start` so far.
+def steps_since_end(start: jax.Array, mask: jax.Array, ends: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """How many steps there have been since the latest end: before each of `[T, ...]` rows, and after the last.
 
-    A row is a step where `mask` is true. An end on any other row falls on the step before it.
+    `start` is that count so far. A row is a step where `mask` is true. An end on any other row falls on the
+    step before it.
     """
     taken = running_count(mask)
+    if len(mask) == 1:  # the same in fewer kernels, for `add`
+        return start[None], jnp.where(ends[0], 0, start + taken[0])
     latest_end = running_max_from(-start, jnp.where(ends, taken, np.iinfo(np.int32).min))
-    return jnp.concatenate([jnp.zeros_like(taken[:1]), taken]) - latest_end
+    return taken - mask.astype(jnp.int32) - latest_end[:-1], taken[-1] - latest_end[-1]
 
 
 def first_of_equals(values: jax.Array) -> jax.Array:

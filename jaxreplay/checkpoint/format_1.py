@@ -57,12 +57,12 @@ def _steps(old: Arrays, limit: int | None) -> Arrays:
         first_mark = jnp.argmax(ending >= _SPLIT, 0).astype(jnp.int32)
         is_split = jnp.take_along_axis(ending, first_mark[None], 0)[0] == _SPLIT
         start = jnp.where(is_split, (limit - 1 - first_mark) % limit, 0)
-    positions = steps_since_end(start, jnp.ones_like(ends), ends)
+    positions, following = steps_since_end(start, jnp.ones_like(ends), ends)
     return {
-        ".steps.position": positions[:-1],
+        ".steps.position": positions,
         ".steps.terminated": ending >= _TERMINATED,
         ".steps.truncated": (ending == _TRUNCATED) | (ending == _BOTH),
-        ".position": positions[-1],
+        ".position": following,
     }
 
 

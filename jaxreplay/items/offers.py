@@ -104,8 +104,7 @@ class Items(Node):
         """
         chex.assert_equal_shape([mask, ends])
         ends = ends & (not self.rule.crosses)
-        phases = steps_since_end(self.phase, mask, ends) % self.rule.stride
-        started = mask & (phases[:-1] == 0)
+        started, phase = self._started(mask, ends)
         candidates, waits = settle(self.rule, self.phase, self.pending, mask, ends, started)
         first_step = Place(before.shift(before.head[None], candidates.first), before.envs[None], candidates.offered)
 
@@ -118,7 +117,7 @@ class Items(Node):
             starts, withdrawn = self.starts.withdraw(before, evicted, most_evicted)
             starts, offered = starts.offer(first_step)
         time = time_of(candidates.last, mask) if len(mask) > 1 else None
-        items = self.replace(phase=phases[-1], pending=count_true(waits), starts=starts)
+        items = self.replace(phase=phase, pending=count_true(waits), starts=starts)
         return items, Change(old, withdrawn, offered, time, started)
 
     def clear(self) -> Self:
@@ -138,6 +137,13 @@ class Items(Node):
             ring = starts.ring.with_records("items", records)
             starts = Starts(ring, starts.step_row.from_order(ring, steps.row_at(records["items.start"])))
         return self.replace(phase=records["phase"], pending=records["pending"], starts=starts)
+
+    def _started(self, mask: jax.Array, ends: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Which of `[T, E]` rows start an item, and the phase after them."""
+        if self.rule.stride == 1:
+            return mask, self.phase
+        before, after = steps_since_end(self.phase, mask, ends)
+        return mask & (before % self.rule.stride == 0), after % self.rule.stride
 
 
 def _oldest(ring: Ring, n: jax.Array, most: int) -> Place:

@@ -4,7 +4,6 @@ The children of a level's node i are nodes 4i to 4i + 3 of the level below. Pare
 their children, so they never drift. They hold means rather than sums, so they never overflow.
 """
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Self
@@ -82,7 +81,7 @@ class Tree(Node):
 
         def lift(nodes: jax.Array, level: jax.Array, slot: jax.Array) -> tuple[jax.Array, jax.Array]:
             parent = slot >> 2 * level + 2
-            values = self.combine(_slices(nodes, offsets[level] + 4 * parent, 4))
+            values = self.combine(_runs(nodes, offsets[level] + 4 * parent, 4))
             return nodes.at[offsets[level + 1] + parent].set(values, mode="promise_in_bounds"), values
 
         *lower, slot = slots
@@ -99,7 +98,7 @@ class Tree(Node):
         for level in range(0, self.depth, 3):
             span = min(3, self.depth - level)
             top = slots[min(level + span, len(slots)) - 1] >> 2 * (level + span)
-            values, writes = _elements(nodes, offsets[level] + 4**span * top, 4**span), []
+            values, writes = _runs(nodes, offsets[level] + 4**span * top, 4**span), []
             for above in range(level + 1, level + span + 1):
                 values = self.combine(values.reshape(len(top), -1, 4))
                 within = np.arange(values.shape[1], dtype=np.uint32)[None]
@@ -124,7 +123,7 @@ class Tree(Node):
 
         def step(i: jax.Array, walk: Walk) -> Walk:
             node, low, high = walk
-            a, b, c, d = jnp.unstack(_children(self.nodes, offsets[self.depth - 1 - i] + 4 * node) * 0.25, axis=-1)
+            a, b, c, d = jnp.unstack(_runs(self.nodes, offsets[self.depth - 1 - i] + 4 * node, 4) * 0.25, axis=-1)
             total = (a + b) + (c + d)
             low, high = low * total, high * total
             target = low + draws[i] * (high - low)
@@ -150,21 +149,17 @@ def _offsets(slots: int) -> list[int]:
     return [0, *itertools.accumulate(-(-width // 64) * 64 for width in widths)]
 
 
-def _children(nodes: jax.Array, first: jax.Array) -> jax.Array:
-    """The four nodes from each `first` on. `nodes.reshape(-1, 4)` would be a copy of them all on a TPU."""
-    children: jax.Array = jax.lax.platform_dependent(
-        nodes, first, cpu=functools.partial(_slices, width=4), default=functools.partial(_elements, width=4)
-    )
-    return children
+def _runs(nodes: jax.Array, first: jax.Array, width: int) -> jax.Array:
+    """`[..., width]`: the nodes from each `first` on. `nodes.reshape(-1, width)` would copy them all on a TPU."""
 
+    def by_slice(nodes: jax.Array, first: jax.Array) -> jax.Array:
+        axes = jax.lax.GatherDimensionNumbers(offset_dims=(first.ndim,), collapsed_slice_dims=(), start_index_map=(0,))
+        return jax.lax.gather(nodes, first[..., None], axes, (width,), mode="promise_in_bounds")
 
-def _slices(nodes: jax.Array, first: jax.Array, width: int) -> jax.Array:
-    """`[..., width]` nodes as one slice for each `first`, which is quickest on a CPU."""
-    axes = jax.lax.GatherDimensionNumbers(offset_dims=(first.ndim,), collapsed_slice_dims=(), start_index_map=(0,))
-    return jax.lax.gather(nodes, first[..., None], axes, (width,), mode="promise_in_bounds")
+    def by_element(nodes: jax.Array, first: jax.Array) -> jax.Array:
+        within = jax.lax.broadcasted_iota(jnp.uint32, (*first.shape, width), first.ndim)
+        return nodes.at[first[..., None] + within].get(mode="promise_in_bounds")
 
-
-def _elements(nodes: jax.Array, first: jax.Array, width: int) -> jax.Array:
-    """The same by a plain gather."""
-    within = jax.lax.broadcasted_iota(jnp.uint32, (*first.shape, width), first.ndim)
-    return nodes.at[first[..., None] + within].get(mode="promise_in_bounds")
+    # Slices take less time on a CPU and fewer kernels on a GPU. On a TPU only the plain gather is known to be in place.
+    runs: jax.Array = jax.lax.platform_dependent(nodes, first, tpu=by_element, default=by_slice)
+    return runs

@@ -25,10 +25,6 @@ class Mark(NamedTuple):
     terminated: jax.Array
     truncated: jax.Array
 
-    def packed(self) -> jax.Array:
-        flags = jnp.where(self.terminated, _TERMINATED, 0) | jnp.where(self.truncated, _TRUNCATED, 0)
-        return self.position.astype(jnp.uint32) << _FLAG_BITS | flags.astype(jnp.uint32)
-
     @classmethod
     def unpacked(cls, word: jax.Array) -> "Mark":
         return cls((word >> _FLAG_BITS).astype(jnp.int32), word & _TERMINATED > 0, word & _TRUNCATED > 0)
@@ -37,8 +33,8 @@ class Mark(NamedTuple):
 class Steps(Node):
     """With a `limit`, an episode is *split* after every so many steps. Positions run on through a split.
 
-    A position has 30 bits, which reach across any ring. Beyond them it stands still, but for its
-    remainder by the limit.
+    A mark's position has enough bits to reach across the ring, which is as far as any read looks. Beyond
+    them it stands still, but for its remainder by the limit.
     """
 
     ring: Ring
@@ -53,11 +49,13 @@ class Steps(Node):
 
     @classmethod
     def empty(cls, ring: Ring, spec: Transition, layout: Layout, *, compact: bool, limit: int | None) -> Self:
+        # Two bytes where they are enough, since a sample waits for each mark that is not in the cache.
+        word = jnp.uint16 if ring.rows <= 2 ** (16 - _FLAG_BITS) else jnp.uint32
         return cls(
             ring=ring,
             observations=(Frames if compact else Pairs).empty(ring, spec.obs, layout),
             **{name: Table.empty(ring, getattr(spec, name), layout) for name in _FIELDS},
-            marks=Table.empty(ring, jax.ShapeDtypeStruct((), jnp.uint32), layout),
+            marks=Table.empty(ring, jax.ShapeDtypeStruct((), word), layout),
             position=jnp.zeros_like(ring.head),
             splits=None if limit is None else jnp.zeros((), jnp.int32),
             limit=limit,
@@ -79,23 +77,23 @@ class Steps(Node):
     def write(self, data: Transition, mask: jax.Array) -> tuple[Self, jax.Array]:
         """Appends the steps of `[T, E]` that `mask` selects, which must fit together. Also returns their ends."""
         ends = mask & (data.terminated | data.truncated)
-        positions = self._within_30_bits(steps_since_end(self.position, mask, ends))
+        positions, following = steps_since_end(self.position, mask, ends)
         ring, place = self.ring.append(mask)
         observations, ring = self.observations.write(ring, place, data.obs, data.next_obs)
         steps = self.replace(
             ring=ring,
             observations=observations,
             **{name: getattr(self, name).write(place, getattr(data, name)) for name in _FIELDS},
-            marks=self.marks.write(place, Mark(positions[:-1], data.terminated, data.truncated).packed()),
-            position=positions[-1],
-            splits=self._count_splits(positions[:-1], mask),
+            marks=self.marks.write(place, self._packed(Mark(positions, data.terminated, data.truncated))),
+            position=self._below(MOST_SLOTS, following),
+            splits=self._count_splits(positions, mask),
         )
         return steps, ends
 
     def end_episodes(self, mask: jax.Array) -> Self:
         # The newest step of an open episode has no flag yet, so adding one sets it.
         newest = Place(self.ring.shift(self.ring.head, -1), self.ring.envs, mask & (self.position > 0))
-        marks = self.marks.add(newest, jnp.full(mask.shape, _TRUNCATED, jnp.uint32))
+        marks = self.marks.add(newest, jnp.full(mask.shape, _TRUNCATED, self.marks.spec().dtype))
         return self.replace(marks=marks, position=jnp.where(mask, 0, self.position))
 
     def is_full(self) -> jax.Array:
@@ -115,7 +113,7 @@ class Steps(Node):
         return self.replace(
             ring=ring,
             observations=self.observations.with_records(ring, records),
-            marks=self.marks.from_order(ring, Mark(*(records[f"steps.{name}"] for name in Mark._fields)).packed()),
+            marks=self.marks.from_order(ring, self._packed(Mark(*(records[f"steps.{n}"] for n in Mark._fields)))),
             position=records["position"],
             splits=records["splits"],
         )
@@ -128,9 +126,17 @@ class Steps(Node):
         fields = {name: tables[f"data.{name}"] for name in _FIELDS}
         return self.replace(observations=self.observations.with_data(tables), **fields)
 
-    def _within_30_bits(self, position: jax.Array) -> jax.Array:
-        period = self.limit or 1
-        return jnp.where(position < MOST_SLOTS, position, MOST_SLOTS - period + (position - MOST_SLOTS) % period)
+    def _packed(self, mark: Mark) -> jax.Array:
+        word = self.marks.spec().dtype
+        position = self._below(2 ** (8 * word.itemsize - _FLAG_BITS), mark.position)
+        flags = jnp.where(mark.terminated, _TERMINATED, 0) | jnp.where(mark.truncated, _TRUNCATED, 0)
+        return position.astype(word) << _FLAG_BITS | flags.astype(word)
+
+    def _below(self, ceiling: int, position: jax.Array) -> jax.Array:
+        """A position from the ceiling on becomes the largest below it with the same remainder by the limit."""
+        if self.limit is None:
+            return jnp.minimum(position, ceiling - 1)
+        return jnp.where(position < ceiling, position, ceiling - self.limit + (position - ceiling) % self.limit)
 
     def _count_splits(self, position: jax.Array, mask: jax.Array) -> jax.Array | None:
         """A split counts once the episode does go on, since `end_episodes` may yet end it at the limit."""

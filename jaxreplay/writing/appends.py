@@ -52,7 +52,7 @@ def _refuse_splits(position: jax.Array, limit: int, data: Transition, mask: jax.
 @compiled
 def _overruns(position: jax.Array, *flags: jax.Array, limit: int) -> jax.Array:
     mask, terminated, truncated = (flag.reshape(-1, len(position)) for flag in flags)
-    return jnp.any(mask & (steps_since_end(position, mask, mask & (terminated | truncated))[:-1] >= limit))
+    return jnp.any(mask & (steps_since_end(position, mask, mask & (terminated | truncated))[0] >= limit))
 
 
 @compiled

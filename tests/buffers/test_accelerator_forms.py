@@ -28,9 +28,9 @@ def test_both_forms_give_the_same_states_and_batches(buffer, monkeypatch):
 
     on_cpu, chosen = jax.jit(run)(buffer.init(EXAMPLE)), []
 
-    def as_on_an_accelerator(*args, cpu, default):
-        chosen.append(default)
-        return default(*args)
+    def as_on_an_accelerator(*args, default, cpu=None, tpu=None):
+        chosen.append(tpu or default)
+        return chosen[-1](*args)
 
     monkeypatch.setattr(jax.lax, "platform_dependent", as_on_an_accelerator)
     jax.clear_caches()

@@ -1,6 +1,7 @@
 """`extent`, `read` and `overwrite`, and the settings that act when reading, in small cases worked by hand."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
-from tests.buffers.support import EXAMPLE, KEY, assert_same, filled, held, steps
+from tests.buffers.support import KEY, assert_same, filled, held, steps
 
 BUFFER = jxr.TransitionBuffer(8, gamma=0.5)
 EPISODES = steps([1, 2, 3, 11, 12, 13, 14], terminated=[0, 0, 1, 0, 0, 0, 0])
@@ -81,17 +82,31 @@ def test_a_far_offset_does_not_wrap_into_the_episode(far, state, ids):
     assert (window.mask, window.data.obs) == (False, 14 if far > 0 else 11)
 
 
-@pytest.mark.parametrize("buffer", [BUFFER, jxr.EpisodeBuffer(8, 3, frame_stack=2)], ids=["endless", "split"])
-def test_an_episode_may_outlast_any_counter(buffer):
-    young = jax.jit(buffer.extend)(buffer.init(EXAMPLE), steps(np.arange(3)))
-    old = young.replace(store=young.store.replace(position=jnp.array([2**30 - 4], jnp.int32)))  # a multiple of 3
+@pytest.mark.parametrize("capacity", [8, 2**15], ids=["two-byte marks", "four-byte marks"])
+@pytest.mark.parametrize(
+    "kind", [jxr.TransitionBuffer, functools.partial(jxr.EpisodeBuffer, max_length=3)], ids=["endless", "split"]
+)
+def test_an_episode_may_outlast_any_counter(kind, capacity):
+    buffer = kind(capacity, frame_stack=2)
 
-    def look(state):
+    @jax.jit
+    def look(position):
+        state = filled(buffer, steps(np.arange(3)))
+        state = buffer.clear(state.replace(store=state.store.replace(position=position[None])))
         state = buffer.extend(buffer.extend(state, steps(np.arange(5))), steps(np.arange(5, 10)))
-        batch = buffer.get_all(state)
-        return batch, buffer.extent(state, batch.ids), buffer.read(state, batch.ids, range(-7, 8))
+        batch = buffer.newest(state, 10)
+        return batch, buffer.extent(state, batch.ids), buffer.read(state, batch.ids, range(-10, 10))
 
-    assert_same(jax.jit(look)(old), jax.jit(look)(young))
+    for late in (2**14 - 4, 2**30 - 4):  # multiples of 3
+        assert_same(look(np.int32(late)), look(np.int32(3)))
+
+
+@pytest.mark.parametrize("capacity", [2**14, 2**14 + 1])
+def test_an_extent_reaches_across_a_whole_ring(capacity):
+    buffer = jxr.TransitionBuffer(capacity)
+    state = filled(buffer, steps(np.arange(2**14 + 100)))
+    extent = buffer.extent(state, buffer.get_all(state).ids[np.array([0, -1])])
+    assert (extent.before.tolist(), extent.after.tolist()) == ([0, capacity - 1], [capacity - 1, 0])
 
 
 def test_overwrite_keeps_what_is_none_and_the_last_row_wins_whole():
