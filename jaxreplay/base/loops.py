@@ -70,22 +70,6 @@ def read_first(read: Callable[[jax.Array], Result], index: jax.Array, inputs: Py
     return result
 
 
-def unfused(values: Carry) -> Carry:
-    """The same values, which XLA on a CPU cannot fuse with what uses them. Unlike `read_first`, it has a gradient.
-
-    Where values pass from a read of an array to a scatter into it, older compilers repeat an earlier write of one
-    row inside that read, and so copy the array. A branch between the two stops them, if its being taken is hidden.
-    """
-
-    def through_branch(values: Carry) -> Carry:
-        branches = (lambda values: values), (lambda values: jax.tree.map(jnp.zeros_like, values))
-        passed: Carry = jax.lax.cond(jax.lax.optimization_barrier(np.True_), *branches, values)
-        return passed
-
-    result: Carry = jax.lax.platform_dependent(values, cpu=through_branch, default=lambda values: values)
-    return result
-
-
 def count_leading(holds: Callable[[jax.Array], jax.Array], most: int, like: jax.Array, inputs: PyTree) -> jax.Array:
     """By bisection, for how many of the indices `0 .. most - 1` a test `holds`, for each entry of `like`.
 

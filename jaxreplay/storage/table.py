@@ -50,6 +50,10 @@ class Table(Node):
     def write(self, place: Place, values: PyTree) -> Self:
         """Writes the valid places, which must be distinct. A subtree of `values` that is None is kept."""
         line = self.line(place)
+        # XLA makes a scatter of one row into an update, repeats that inside each later read, and then copies the table.
+        if line.size == 1:
+            line = jnp.stack([line, self.line(place.only(jnp.bool_(False)))])
+            values = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), values)
 
         def put(value: jax.Array | None, column: PyTree, spec: PyTree) -> PyTree:
             if value is None:

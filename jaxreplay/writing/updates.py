@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.base.indices import validate_ids, validate_offsets
-from jaxreplay.base.loops import unfused
 from jaxreplay.base.numerics import first_of_equals, widen
 from jaxreplay.base.settings import compiled
 from jaxreplay.base.types import ArrayLike, PyTree
@@ -60,7 +59,7 @@ def _update(state: BufferState, ids: jax.Array, priorities: jax.Array) -> Buffer
 @compiled
 def _overwrite_entries(state: BufferState, ids: jax.Array, data: PyTree, mask: jax.Array) -> BufferState:
     assert isinstance(state.store, Entries)
-    place, data = _for_scatter(state.store.ring, state.offered.find(ids).only(mask), data)
+    place = _last_of_equals(state.store.ring, state.offered.find(ids).only(mask))
     return state.replace(store=state.store.replace(table=state.store.table.write(place, data)))
 
 
@@ -69,14 +68,12 @@ def _overwrite_steps(
     state: BufferState, ids: jax.Array, offsets: jax.Array, fields: dict[str, PyTree], mask: jax.Array
 ) -> BufferState:
     place = at_offsets(state.steps, state.first_steps(ids), offsets, cross=state.items.rule.crosses)
-    place, fields = _for_scatter(state.steps.ring, place.only(widen(mask, offsets)), fields)
+    place = _last_of_equals(state.steps.ring, place.only(widen(mask, offsets)))
     tables = {name: getattr(state.steps, name).write(place, value) for name, value in fields.items()}
     return state.replace(store=state.steps.replace(**tables))
 
 
-def _for_scatter(ring: Ring, place: Place, values: PyTree) -> tuple[Place, PyTree]:
+def _last_of_equals(ring: Ring, place: Place) -> Place:
     """Of equal places only the last stays valid. A GPU would write them in any order, and mix their rows."""
-    if place.row.size == 1:  # XLA fuses a scatter of one row with an earlier write, and then copies the table
-        place, values = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), (place, values))
     slots = jnp.where(place.valid, ring.slot(place), -1)
-    return place.only(first_of_equals(slots.ravel()[::-1])[::-1].reshape(slots.shape)), unfused(values)
+    return place.only(first_of_equals(slots.ravel()[::-1])[::-1].reshape(slots.shape))

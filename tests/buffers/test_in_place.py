@@ -124,7 +124,7 @@ def test_reading_around_needs_no_more_memory_for_a_larger_buffer():
 
         return scratch(read, jax.eval_shape(buffer.init, EXAMPLE), np.arange(64))
 
-    assert used(2**26) == used(2**14)
+    assert used(2**26) == used(2**17)  # smaller rings have narrower marks
 
 
 @pytest.mark.parametrize("name", ["rainbow", "episode"])

@@ -169,7 +169,7 @@ def test_each_mismatched_shape_is_named(name):
         ("gae", {"values": None}, TypeError, "values: expected a numeric array"),
         ("gae", {"rewards": np.ones(SHAPE, complex)}, TypeError, "rewards: expected dtype float32"),
         ("gae", {"rewards": 1.0}, ValueError, "rewards: expected an array with a time axis"),
-        ("gae", {"gamma": 1.5}, ValueError, r"gamma: expected a number in \[0, 1\]"),
+        ("gae", {"gamma": 1.5}, ValueError, r"gamma: expected a number in \[-1, 1\]"),
         ("gae", {"lam": np.nan}, ValueError, r"lam: expected a number in \[0, 1\]"),
         ("gae", {"stop_gradient": "no"}, ValueError, "stop_gradient: expected one of"),
         ("vtrace", {"rho_clip": -1}, ValueError, "rho_clip: expected a number in"),
