@@ -5,6 +5,7 @@ import functools
 import importlib
 import re
 import sys
+import types
 from pathlib import Path
 
 import gymnasium
@@ -14,6 +15,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.wrappers.vector import DictInfoToList
 
 import jaxreplay as jxr
 from jaxreplay.interop.gymnasium import GymnasiumEnv, to_space
@@ -96,6 +98,12 @@ def assert_stores(envs, steps, expected):
         assert (resets[:-1, env][masks[1:, env]] == ended[:-1]).all()
 
 
+def row_of(step, env=()):
+    """One environment's step, as `by_hand` lists it."""
+    data = jax.tree.map(lambda leaf: leaf[env], step.transition)
+    return data.obs, data.action, data.reward, data.next_obs, data.terminated, data.truncated
+
+
 def dict_of(value):
     return {key: dict_of(part) for key, part in value.items()} if isinstance(value, dict) else value
 
@@ -172,21 +180,107 @@ def test_the_native_cartpole_has_no_step_across_a_reset():
         assert (np.isclose(next_obs[:, 0], obs[:, 0] + 0.02 * obs[:, 1], atol=1e-6) == step.mask).all()
 
 
-def atari(num_envs, **options):
-    gymnasium.register_envs(pytest.importorskip("ale_py"))
+def atari(num_envs, *, made=True, **options):
+    ale_py = pytest.importorskip("ale_py")
+    gymnasium.register_envs(ale_py)
     # With long steps, games are lost soon and at different times.
-    options |= {"frameskip": 32, "max_num_frames_per_episode": 850, "img_height": 42, "img_width": 42}
-    return gymnasium.make_vec("ALE/Breakout-v5", num_envs, **options)
+    options = {"frameskip": 32, "max_num_frames_per_episode": 850, "img_height": 42, "img_width": 42} | options
+    if made:
+        return gymnasium.make_vec("ALE/Breakout-v5", num_envs, **options)
+    return ale_py.AtariVectorEnv("breakout", num_envs, **options)  # which keeps no record of its settings
 
 
+def atari_by_hand(env, seed, actions):
+    """The steps of whole games, and whether each lost a life. No option of ale-py's concerning lives is on."""
+    rows, lost, (obs, info) = [], [], env.reset(seed=seed)
+    for action in actions:
+        lives = info["lives"][0]
+        next_obs, reward, terminated, truncated, info = env.step(np.array([action]))
+        rows.append((obs[0], action, reward[0], next_obs[0], terminated[0], truncated[0]))
+        lost.append(info["lives"][0] < lives)
+        obs, info = env.reset() if terminated[0] or truncated[0] else (next_obs, info)
+    return rows, lost
+
+
+def ended_by_lost_lives(rows, lost):
+    return [(*row[:4], row[4] or life, row[5] and not life) for row, life in zip(rows, lost, strict=True)]
+
+
+@functools.cache
+def breakout():
+    actions, env = script(spaces.Discrete(4), 2), atari(1)
+    return actions, [atari_by_hand(env, SEED + index, row) for index, row in enumerate(actions)]
+
+
+@pytest.mark.parametrize("life_loss_info", [False, True])
 @pytest.mark.parametrize("mode", MODES[:2])
-def test_atari(mode):
-    actions = script(spaces.Discrete(4), 2)
-    expected = [by_hand(atari(1), SEED + env, row[:, None]) for env, row in enumerate(actions)]
-    envs = GymnasiumEnv(atari(2, autoreset_mode=mode))
+def test_atari(mode, life_loss_info):
+    actions, games = breakout()
+    assert {(True, False), (False, True)} <= {row[4:] for rows, _ in games for row in rows}
+    env = atari(2, autoreset_mode=mode, life_loss_info=life_loss_info)
+    envs = GymnasiumEnv(DictInfoToList(env) if life_loss_info and mode == "SameStep" else env)
     steps = through_adapter(envs, actions)
     assert any(step.reset.sum() == 1 for step in steps)
-    assert_stores(envs, steps, jax.tree.map(lambda leaf: leaf[0], expected))
+    assert_stores(envs, steps, [ended_by_lost_lives(*game) if life_loss_info else game[0] for game in games])
+
+
+def fire(envs, calls):
+    envs.reset(seed=SEED)
+    return [envs.step([1]) for _ in range(calls)]
+
+
+def test_atari_restarts_when_a_life_is_lost_at_the_time_limit():
+    """ale-py reports only `terminated` there, just as for the lives after which the game goes on."""
+    limit = {"max_num_frames_per_episode": 192, "repeat_action_probability": 0.0}
+    rows = ended_by_lost_lives(*atari_by_hand(atari(1, **limit), SEED, [1] * 8))
+    steps = fire(GymnasiumEnv(atari(1, made=False, life_loss_info=True, **limit)), 9)
+    assert [index for index, step in enumerate(steps) if step.transition.terminated[0]] == [2, 5]
+    assert [index for index, step in enumerate(steps) if not step.mask[0]] == [6]
+    assert [index for index, step in enumerate(steps) if step.reset[0]] == [2, 5, 6]
+    np.testing.assert_equal([row_of(step, 0) for step in steps if step.mask[0]], rows)
+
+
+@pytest.mark.parametrize(
+    ("mode", "made", "resets"),
+    [("NextStep", True, [3, 7]), ("NextStep", False, [2, 3, 7]), ("SameStep", True, [2, 5])],
+)
+def test_atari_with_episodic_life_restarts_at_every_lost_life(mode, made, resets):
+    options = {"episodic_life": True, "life_loss_info": True, "repeat_action_probability": 0.0}
+    steps = fire(GymnasiumEnv(atari(1, made=made, autoreset_mode=mode, **options)), 8)
+    stored = [row_of(step, 0) for step in steps if step.mask[0]]
+    assert len(stored) == (6 if mode == "NextStep" else 8)
+    np.testing.assert_equal(stored, single_lives()[: len(stored)])
+    assert [index for index, step in enumerate(steps) if step.reset[0]] == resets
+
+
+@functools.cache
+def single_lives():
+    rows = by_hand(atari(1, episodic_life=True, repeat_action_probability=0.0), SEED, np.ones((8, 1), int))
+    return jax.tree.map(lambda leaf: leaf[0], rows)
+
+
+def test_atari_without_its_frame_counters_is_refused():
+    class NoInfo(gymnasium.vector.VectorWrapper):
+        def reset(self, **options):
+            return self.env.reset(**options)[0], {}
+
+    with pytest.raises(ValueError, match=r"expected info\['frame_number'\]"):
+        GymnasiumEnv(NoInfo(atari(1, life_loss_info=True))).reset()
+
+
+def test_atari_preprocessing_that_ends_an_episode_at_a_lost_life(monkeypatch):
+    gymnasium.register_envs(pytest.importorskip("ale_py"))
+    # The wrapper needs OpenCV only to shrink frames.
+    cv2 = types.SimpleNamespace(INTER_AREA=None, resize=lambda frame, size, interpolation: frame[::5, ::5].copy())
+    monkeypatch.setitem(sys.modules, "cv2", cv2)
+    env = gymnasium.make("ALE/Breakout-v5", frameskip=1)
+    env = gymnasium.wrappers.AtariPreprocessing(env, frame_skip=32, screen_size=(32, 42), terminal_on_life_loss=True)
+    rows, envs = by_hand(env, SEED, [1] * 8), GymnasiumEnv(env)
+    envs.reset(seed=SEED)
+    steps = [envs.step(1) for _ in rows]
+    np.testing.assert_equal([row_of(step) for step in steps], rows)
+    assert [(step.mask, step.reset) for step in steps] == [(True, row[4]) for row in rows]
+    assert [step.reset_info["lives"] for step in steps if step.reset] == [5, 5]
 
 
 def test_atari_with_rows_that_change_environment_is_refused():
@@ -229,6 +323,280 @@ def test_a_wrong_mode_is_refused(real, given):
         GymnasiumEnv(SyncVectorEnv([TASKS["both_flags"]], autoreset_mode=real), autoreset_mode=given)
     with pytest.raises(ValueError, match="contradicts"):
         through_adapter(GymnasiumEnv(undeclared(real), autoreset_mode=given), script(spaces.Discrete(2), 3))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_info_as_a_list(mode):
+    check(GymnasiumEnv(DictInfoToList(SyncVectorEnv([nested] * 3, autoreset_mode=mode))), nested)
+
+
+class Simulator(gymnasium.Env):
+    """An environment whose insides are not wrappers."""
+
+    def __init__(self, env):
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.reset, self.step = env.reset, env.step
+
+
+class ResetsItself(gymnasium.Wrapper):
+    def __init__(self, env, key="final_observation"):
+        super().__init__(env)
+        self.key = key
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            obs, info = self.env.reset()[0], {self.key: obs}
+        return obs, reward, terminated, truncated, info
+
+
+class ResetsTwice(gymnasium.Wrapper):
+    """The episodes that `ResetsItself` plays when it is reset after each, with their true last observations."""
+
+    def step(self, action):
+        result = self.env.step(action)
+        if result[2] or result[3]:
+            self.env.reset()
+        return result
+
+
+class Reports(gymnasium.Wrapper):
+    """Reports a final observation, and does not reset."""
+
+    def reset(self, **options):
+        return self.env.reset(**options)
+
+    def step(self, action):
+        obs, *rest, _ = self.env.step(action)
+        return obs, *rest, {"final_observation": obs}
+
+
+class Doubles(gymnasium.Wrapper):
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        return obs * 2, info
+
+    def step(self, action):
+        obs, *rest = self.env.step(action)
+        return obs * 2, *rest
+
+
+@pytest.mark.parametrize(
+    ("key", "task"),
+    [("final_obs", "both_flags"), ("final_observation", "nested"), ("terminal_observation", "one_step_episodes")],
+)
+def test_a_single_environment_that_resets_itself(key, task):
+    env = ResetsItself(Simulator(TASKS[task]()), key)
+    check(GymnasiumEnv(gymnasium.wrappers.RecordEpisodeStatistics(env)), lambda: ResetsTwice(TASKS[task]()))
+
+
+@pytest.mark.parametrize(("as_list", "task"), [(False, "nested"), (True, "both_flags")])
+@pytest.mark.parametrize("mode", MODES)
+def test_a_vector_of_environments_that_reset_themselves(mode, as_list, task):
+    env = SyncVectorEnv([lambda: ResetsItself(Simulator(TASKS[task]()))] * 3, autoreset_mode=mode)
+    check(GymnasiumEnv(DictInfoToList(env) if as_list else env), lambda: ResetsTwice(TASKS[task]()))
+
+
+@pytest.mark.parametrize("wrapper", [gymnasium.wrappers.Autoreset, Reports])
+def test_a_single_environment_that_has_not_reset_yet(wrapper):
+    check(GymnasiumEnv(wrapper(TASKS["both_flags"]())), TASKS["both_flags"])
+
+
+def test_observation_wrappers_around_autoreset():
+    make = TASKS["both_flags"]
+    check(GymnasiumEnv(Doubles(gymnasium.wrappers.Autoreset(make()))), lambda: Doubles(make()))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "name"),
+    [
+        (gymnasium.wrappers.NormalizeObservation, "NormalizeObservation"),
+        (lambda env: gymnasium.wrappers.FrameStackObservation(env, 2), "FrameStackObservation"),
+        (lambda env: gymnasium.wrappers.MaxAndSkipObservation(env, 2), "MaxAndSkipObservation"),
+        (Doubles, "Doubles"),
+        (lambda env: SyncVectorEnv([lambda: Doubles(env)]), "Doubles"),
+        (lambda env: SyncVectorEnv([lambda: Doubles(env)], autoreset_mode="SameStep"), "Doubles"),
+        (lambda env: gymnasium.wrappers.vector.NormalizeObservation(SyncVectorEnv([lambda: env])), "Normalize"),
+    ],
+)
+def test_a_final_observation_that_missed_a_wrapper_is_refused(wrap, name):
+    envs = GymnasiumEnv(wrap(ResetsItself(gymnasium.make("CartPole-v1", max_episode_steps=1))))
+    envs.reset(seed=0)
+    action = [0] if envs.num_envs else 0
+    with pytest.raises(ValueError, match=rf"{name}\w* may change observations"):
+        envs.step(action)
+    with pytest.raises(RuntimeError, match="Call reset first"):
+        envs.step(action)
+
+
+def test_a_vector_wrapper_must_change_the_final_observation_too(monkeypatch):
+    make, vector = TASKS["both_flags"], gymnasium.wrappers.vector
+    env = SyncVectorEnv([make] * 3, autoreset_mode="SameStep")
+    monkeypatch.setitem(env.metadata, "autoreset_mode", AutoresetMode.NEXT_STEP)  # left by another environment
+    with pytest.raises(ValueError, match="TransformObservation may change observations"):
+        check(GymnasiumEnv(vector.TransformObservation(env, lambda obs: obs * 2)), make)
+
+
+def test_a_vector_that_resets_in_the_same_step_under_an_older_name():
+    def older():
+        env = undeclared("SameStep")
+        step = env.step
+
+        def renamed(action):
+            *result, info = step(action)
+            return *result, {key.replace("final_obs", "final_observation"): value for key, value in info.items()}
+
+        env.step = renamed
+        return env
+
+    check(GymnasiumEnv(older(), autoreset_mode="SameStep"), TASKS["both_flags"])
+    with pytest.raises(ValueError, match="contradicts"):
+        check(GymnasiumEnv(older(), autoreset_mode="NextStep"), TASKS["both_flags"])
+
+
+@functools.cache
+def gymnax_cartpole():
+    """gymnax's wrappers copy the environment, and each copy would compile again."""
+    env, params = pytest.importorskip("gymnax").make("CartPole-v1")
+    from gymnax.wrappers.gym import GymnaxToGymWrapper, GymnaxToVectorGymWrapper
+
+    params = params.replace(max_steps_in_episode=14)
+    return GymnaxToGymWrapper(env, params), GymnaxToVectorGymWrapper(env, 3, params)
+
+
+@pytest.fixture
+def gymnax_envs():
+    with jax.numpy_dtype_promotion("standard"):  # gymnax needs it
+        yield gymnax_cartpole()
+
+
+class FinalObservation(gymnasium.Wrapper):
+    def step(self, action):
+        _, *rest, info = self.env.step(action)
+        return info.pop("final_observation"), *rest, info
+
+
+def assert_follows_cartpole(steps, scale=1):
+    """Gymnasium's CartPole, put in each stored `obs`, reaches the stored `next_obs`."""
+    cartpole, ends = gymnasium.make("CartPole-v1").unwrapped, 0
+    for step in steps:
+        for env in np.ndindex(step.mask.shape):
+            if step.mask[env]:
+                obs, action, _, next_obs, terminated, truncated = row_of(step, env)
+                cartpole.reset()
+                cartpole.state = obs / scale
+                np.testing.assert_allclose(next_obs / scale, cartpole.step(action)[0], atol=1e-5)
+                ends += terminated or truncated
+            assert not step.reset[env] or np.abs(step.obs[env]).max() <= 0.05 * scale
+    assert ends >= 4
+
+
+@pytest.mark.parametrize("kind", ["single", "vector", "limited", "mended", *MODES])
+def test_the_gym_wrappers_of_gymnax(gymnax_envs, kind):
+    single, vector = gymnax_envs
+    if kind in MODES:
+        env = SyncVectorEnv([lambda: single], autoreset_mode=kind)
+    else:
+        limited, mended = gymnasium.wrappers.TimeLimit(single, 9), Doubles(FinalObservation(single))
+        env = {"single": single, "vector": vector, "limited": limited, "mended": mended}[kind]
+    envs = GymnasiumEnv(env)
+    steps = through_adapter(envs, script(spaces.Discrete(2), envs.num_envs or 1))
+    assert all(step.mask.all() for step in steps) == (kind != "NextStep")
+    assert_follows_cartpole(steps, 2 if kind == "mended" else 1)
+
+
+def test_gymnax_is_refused_where_its_final_observation_is_not_the_true_one(gymnax_envs, monkeypatch):
+    class Noisy(gymnasium.Wrapper):
+        def step(self, action):
+            obs, *rest = self.env.step(action)
+            return obs + 0.1, *rest
+
+    single, vector = gymnax_envs
+    actions = script(spaces.Discrete(2), 1)
+    clipped = gymnasium.wrappers.TransformObservation(single, lambda obs: np.clip(obs, -9, 9), None)
+    for env in (Noisy(single), clipped):
+        with pytest.raises(ValueError, match=f"{type(env).__name__} may change observations"):
+            through_adapter(GymnasiumEnv(env), actions)
+    with pytest.raises(ValueError, match="the environment declares"):
+        GymnasiumEnv(vector, autoreset_mode="NextStep")
+    monkeypatch.setattr(single, "step", lambda action, step=single.step: (*step(action)[:4], {}))  # as before 1.1
+    with pytest.raises(ValueError, match=r"gymnax 1\.1 or later"):
+        through_adapter(GymnasiumEnv(single), actions)
+
+
+def pool(**config):
+    """What the adapter sees of envpool 1.2: no `batch_size` attribute, and its settings in `config`."""
+    env = type("Pool", (VectorEnv,), {"__module__": "envpool.python.envpool"})()
+    vars(env).update(vars(undeclared("NextStep")), metadata={"autoreset_mode": AutoresetMode.NEXT_STEP})
+    env.config = {"num_envs": 3, "batch_size": 3, "max_num_players": 1} | config
+    return env
+
+
+def test_a_pool_must_keep_each_row_with_one_environment():
+    check(GymnasiumEnv(pool()), TASKS["both_flags"])
+    with pytest.raises(ValueError, match="batch_size=2"):
+        GymnasiumEnv(pool(batch_size=2))
+    with pytest.raises(ValueError, match="max_num_players=2"):
+        GymnasiumEnv(pool(max_num_players=2))
+
+
+def pool_by_hand(env, actions):
+    """After a lost life, a pool's `reset` would restart the game. Its next step goes on, whatever the action."""
+    rows, (obs, _) = [], env.reset()
+    for action in actions:
+        next_obs, reward, terminated, truncated, _ = env.step(action)
+        rows.append((obs, action, reward, next_obs, terminated, truncated))
+        obs = env.step(action * 0)[0] if terminated or truncated else next_obs
+    return rows
+
+
+@pytest.mark.filterwarnings("ignore:EnvPool seeds are fixed", "ignore:.*precision lowered")
+@pytest.mark.parametrize(
+    ("task", "options"),
+    [("CartPole-v1", {"max_episode_steps": 14}), ("Breakout-v5", {"frame_skip": 32, "episodic_life": True})],
+)
+def test_envpool(task, options):
+    make = functools.partial(pytest.importorskip("envpool").make_gymnasium, task, **options)
+    with pytest.raises(ValueError, match="batch_size=2"):
+        GymnasiumEnv(make(num_envs=3, batch_size=2))
+    envs = GymnasiumEnv(make(num_envs=3, seed=SEED))
+    actions = script(envs.env.single_action_space, 3)
+    expected = [pool_by_hand(make(num_envs=1, seed=SEED + env), row[:, None]) for env, row in enumerate(actions)]
+    assert_stores(envs, through_adapter(envs, actions), jax.tree.map(lambda leaf: leaf[0], expected))
+
+
+@pytest.mark.parametrize("name", ["obs", "reward", "terminated", "truncated", "final observation"])
+def test_a_masked_entry_from_the_environment_is_refused(name):
+    class Masks(gymnasium.Wrapper):
+        hidden = False
+
+        def step(self, action):
+            obs, reward, *_ = self.env.step(action)
+            values = {"obs": obs * 0, "reward": reward, "terminated": True, "truncated": False}
+            values["final observation"] = self.final = obs
+            *result, final = (np.ma.array(value, mask=self.hidden and key == name) for key, value in values.items())
+            return *result, {"final_obs": final}
+
+    envs = GymnasiumEnv(Masks(TASKS["both_flags"]()))
+    envs.reset(seed=0)
+    np.testing.assert_equal(envs.step(0).transition.next_obs, envs.env.final)
+    envs.env.hidden = True
+    with pytest.raises(TypeError, match=rf"^{name}: .* masked entries.*\.filled"):
+        envs.step(0)
+    with pytest.raises(RuntimeError, match="Call reset first"):
+        envs.step(0)
+
+
+def test_a_masked_action_or_first_observation_is_refused():
+    envs = GymnasiumEnv(gymnasium.make_vec("CartPole-v1", 2))
+    envs.reset(seed=0)
+    for action in (np.ma.array([0, 1], mask=[False, True]), [0, np.ma.masked]):
+        with pytest.raises(TypeError, match=r"^action: .* masked entries"):
+            envs.step(action)
+    assert envs.step(np.ma.array([0, 1])).transition.action.tolist() == [0, 1]
+    env = gymnasium.wrappers.TransformObservation(nested(), lambda obs: obs | {"cart": [np.ma.masked_all(2)]}, None)
+    with pytest.raises(TypeError, match=r"^obs\['cart'\]\[0\]: .* masked entries"):
+        GymnasiumEnv(env).reset()
 
 
 def test_wrong_calls_say_why_and_step_nothing():
