@@ -10,7 +10,7 @@ PYTEST := -m pytest -q -n auto --dist worksteal
 # Without cached bytecode, each process that a test starts spends seconds on importing JAX.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo notebooks docs test lint test-examples test-notebooks test-newest test-oldest test-wheel test-gpu bench bench-newest
+.PHONY: demo notebooks docs test lint test-slow test-examples test-notebooks test-newest test-oldest test-wheel test-gpu bench bench-newest
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/dqn.py $(ARGS)
@@ -23,7 +23,10 @@ docs: .venv/docs.stamp
 	$(BIN)/mkdocs build --strict
 
 test: lint
-	$(BIN)/python $(PYTEST) --ignore tests/test_examples.py $(ARGS)
+	$(BIN)/python $(PYTEST) -m 'not slow' --ignore tests/test_examples.py $(ARGS)
+
+test-slow: .venv/dev.stamp
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
 # Compiling the whole agents takes minutes, so their brief trainings stand apart.
 test-examples: .venv/dev.stamp
@@ -42,12 +45,12 @@ lint: .venv/dev.stamp
 test-newest: $(UV)
 	$(UV) venv -q --allow-existing --python '$(NEWEST_PYTHON)' .venv-newest
 	$(UV) pip install -q --upgrade --python .venv-newest -e '.[test]'
-	.venv-newest/bin/python $(PYTEST) $(ARGS)
+	.venv-newest/bin/python $(PYTEST) -m 'not slow' $(ARGS)
 
 test-oldest: $(UV)
 	$(UV) venv -q --allow-existing --python $(BIN)/python .venv-oldest
 	$(UV) pip install -q --python .venv-oldest -e '.[test]' 'jax==$(OLDEST_JAX)' 'jaxlib==$(OLDEST_JAX)'
-	.venv-oldest/bin/python $(PYTEST) $(ARGS)
+	.venv-oldest/bin/python $(PYTEST) -m 'not slow' $(ARGS)
 
 # Compiles for an H100 and runs nothing, so it needs no GPU. It installs 4.5 GB, which is why CI leaves it out.
 test-gpu: $(UV)

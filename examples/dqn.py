@@ -86,7 +86,8 @@ class DQN:
 
         step = batch.data
         best = self.network.apply(params, step.next_obs).argmax(-1)
-        target = step.reward + batch.discount * q(target_params, step.next_obs, best)
+        # A terminal observation may be NaN, which a discount of 0 would not remove.
+        target = step.reward + jnp.where(step.terminated, 0, batch.discount * q(target_params, step.next_obs, best))
         td_errors = target - q(params, step.obs, step.action)
         # Until the buffer has min_size transitions all weights are 0, so nothing is learned.
         return jnp.mean(batch.weights * optax.huber_loss(td_errors)), td_errors

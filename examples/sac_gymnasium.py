@@ -73,7 +73,8 @@ class SAC:
 
         next_action, next_log_prob = self.policy(fixed, step.next_obs, next_key)
         next_value = self.q_values(target_critics, step.next_obs, next_action).min(0) - temperature * next_log_prob
-        target = step.reward + batch.discount * next_value
+        # A physics task may terminate on a NaN observation, which a discount of 0 would not remove.
+        target = step.reward + jnp.where(step.terminated, 0, batch.discount * next_value)
         critic_loss = (self.q_values(params["critics"], step.obs, step.action) - target[None]) ** 2
 
         action, log_prob = self.policy(params, step.obs, key)

@@ -4,6 +4,7 @@ import importlib
 import sys
 from typing import Any
 
+import flax.serialization
 import jax
 import numpy as np
 
@@ -15,6 +16,7 @@ from jaxreplay.buffers.sequence import SequenceBuffer
 from jaxreplay.buffers.transition import TransitionBuffer
 from jaxreplay.checkpoint import contents, format_1
 from jaxreplay.checkpoint.arrays import is_on_host
+from jaxreplay.checkpoint.format_1_transforms import CHANGED, as_it_was, brought_up_to_date
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.states.kinds import State
 
@@ -38,6 +40,29 @@ def install() -> None:
         sys.modules[old] = importlib.import_module(new)
         setattr(importlib.import_module(parent), name, sys.modules[old])
     State.__setstate__ = _set_state  # type: ignore[attr-defined]
+    for kind in CHANGED:
+        kind.__setstate__ = _set_statistic  # type: ignore[attr-defined]
+        flax.serialization.register_serialization_state(kind, _to_state_dict, _from_state_dict, override=True)
+
+
+def _set_statistic(state: Any, fields: dict[str, Any]) -> None:
+    vars(state).update({"dropped": None} | fields)
+    if "dropped" not in fields:
+        new = brought_up_to_date(jax.tree.map(np.asarray, state))
+        on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(state))
+        vars(state).update(vars(jax.device_put(new) if on_device else new))
+
+
+def _to_state_dict(state: Any) -> dict[str, Any]:
+    return {name: flax.serialization.to_state_dict(value) for name, value in vars(state).items()}
+
+
+def _from_state_dict(like: Any, saved: dict[str, Any]) -> Any:
+    """A normalizer's state often lies in a `TrainState` that flax saved, so that opens too."""
+    if "dropped" not in saved:
+        old = _from_state_dict(as_it_was(like), saved | {"dropped": None})
+        return brought_up_to_date(jax.tree.map(np.asarray, old))
+    return like.replace(**flax.serialization.from_state_dict(vars(like), saved))
 
 
 def _set_state(state: State, fields: dict[str, Any]) -> None:

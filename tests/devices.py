@@ -5,12 +5,14 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jxr
 from jaxreplay.checkpoint import arrays
+from tests.buffers.support import bits
 
 AXIS, D = "devices", 4
 KEYS = np.arange(2 * D, dtype=np.uint32).reshape(D, 2)
@@ -101,6 +103,26 @@ def check_resume(mesh, folder):
     return run
 
 
+def check_local_leaves(folder):
+    """What each process has for itself is saved if it is equal in all, and otherwise refused by name."""
+    buffer, rank = jxr.ItemBuffer(2), jax.process_index()
+
+    def leaves(n):
+        on_device = jax.device_put(np.int32([n]), jax.local_devices()[1])
+        state = buffer.add(buffer.init(0), n)
+        return {"int": n, "numpy": np.full(2, n), "key": jax.random.key(n), "array": on_device, "state": state}
+
+    jxr.save(folder, leaves(7))
+    for name, own in leaves(rank).items():
+        with pytest.raises(ValueError, match=rf"^tree\['{name}'\]: expected the same value in every process"):
+            jxr.save(folder, leaves(7) | {name: own})
+    with pytest.raises(ValueError, match="structure differs"):
+        jxr.save(folder, [0] * rank)
+    assert bits(jxr.load(folder, leaves(0))) == bits(leaves(7))
+    jxr.save(folder, multihost_utils.process_allgather(np.int32(rank)))
+    assert jxr.load(folder, np.zeros(2, np.int32))[rank] == rank
+
+
 def join(address, rank):
     """Becomes one of two processes with two devices each, which listen on `address`'s host alone."""
     from jaxlib import _jax
@@ -125,3 +147,4 @@ if __name__ == "__main__":
     arrays.LEAST_PART_BYTES, arrays.PARTS = 1, 2
     states, _ = check_resume(make_mesh(AxisType.Explicit), sys.argv[3])
     assert "size=?" in repr(states)
+    check_local_leaves(sys.argv[3])

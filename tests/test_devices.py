@@ -203,6 +203,7 @@ def test_a_like_from_eval_shape_takes_its_devices_from_the_current_mesh(tmp_path
         assert_identical(jxr.load(tmp_path, jax.eval_shape(init)), init())
 
 
+@pytest.mark.slow
 def test_two_processes_share_weights_and_a_checkpoint(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

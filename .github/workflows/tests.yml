@@ -16,7 +16,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, test-examples, test-notebooks, docs, test-wheel, test-newest, test-oldest]
+        target: [test, test-slow, test-examples, test-notebooks, docs, test-wheel, test-newest, test-oldest]
     steps:
       - uses: actions/checkout@v7
       - uses: actions/setup-python@v7

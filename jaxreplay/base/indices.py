@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.base.node import Node
+from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import ArrayLike, Shape
 from jaxreplay.base.validation import as_array
 
@@ -14,15 +15,19 @@ _MOST = 2**31 - 1
 def validate_ids(ids: ArrayLike) -> jax.Array:
     if isinstance(ids, Node) and hasattr(ids, "ids"):
         raise TypeError(f"ids: expected a batch's ids, got the whole {type(ids).__name__}. Pass batch.ids.")
-    array: jax.Array = as_array("ids", ids)
+    array: jax.Array = gathered(as_array("ids", ids))
     if array.size and not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"ids: expected the integer ids of a batch, got dtype {array.dtype}. They precede priorities.")
+    if array.size and array.dtype.itemsize > 4:
+        # Ids that have passed through int32 may be negative. Any other that would wrap to an item's must name none.
+        where = np.where if isinstance(array, np.ndarray) else jnp.where
+        array = where((array >> 32 == 0) | (array >> 31 == -1 if array.dtype.kind == "i" else False), array, 2**32 - 1)
     return array.astype(jnp.uint32)
 
 
 def validate_index(name: str, index: ArrayLike) -> jax.Array:
     """Integers as int32. One beyond that range stays out of any buffer's, rather than wrapping into it."""
-    array: jax.Array = as_array(name, index)
+    array: jax.Array = gathered(as_array(name, index))
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise TypeError(f"{name}: expected an int or an integer array, got dtype {array.dtype}.")
     if (limits := np.iinfo(array.dtype)).max > _MOST:

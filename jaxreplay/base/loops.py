@@ -29,7 +29,11 @@ def varying_like(carry: Carry, inputs: PyTree) -> Carry:
 
 def repeat(trips: int, body: Callable[[jax.Array, Carry], Carry], carry: Carry, inputs: PyTree) -> Carry:
     """A `fori_loop` with an int32 index, whose body reads `inputs` besides its carry."""
-    result: Carry = jax.lax.fori_loop(jnp.int32(0), jnp.int32(trips), body, varying_like(carry, inputs))
+
+    def trip(i: jax.Array | int, carry: Carry) -> Carry:
+        return body(jnp.asarray(i, jnp.int32), carry)  # `disable_jit` counts in Python
+
+    result: Carry = jax.lax.fori_loop(jnp.int32(0), jnp.int32(trips), trip, varying_like(carry, inputs))
     return result
 
 
@@ -56,7 +60,7 @@ def read_first(read: Callable[[jax.Array], Result], index: jax.Array, inputs: Py
     """
 
     def trip(i: jax.Array, carry: Any) -> Any:
-        same = carry[1] + i.astype(index.dtype)
+        same = carry[1] + jnp.asarray(i, index.dtype)
         return varying_like((read(same), same), inputs)
 
     def in_loop(both: Any) -> Any:
@@ -83,3 +87,10 @@ def count_leading(holds: Callable[[jax.Array], jax.Array], most: int, like: jax.
 
     start = jnp.zeros_like(like, jnp.int32)
     return repeat_briefly(bits, halve, start, inputs) if most else start
+
+
+def with_derivative_of(plain: Callable[..., jax.Array], fast: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+    """Runs `fast`, but under differentiation `plain`, which computes the same."""
+    function = jax.custom_jvp(lambda *arguments: fast(*arguments))
+    function.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    return function

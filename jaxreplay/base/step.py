@@ -53,6 +53,8 @@ def step_spec(example: Transition) -> Transition:
                 f"example.{name}: expected one flag of shape (), got {flag}. init takes one step "
                 "of one environment, without batch axes, and agents share their episode's flags."
             )
+    if spec.reward is None:
+        raise TypeError("example.reward: expected one array, got None. If there is no reward, pass 0.0 at each step.")
     if not isinstance(spec.reward, jax.ShapeDtypeStruct):
         raise TypeError(f"example.reward: expected one array, got {spec.reward}. Stack several on a last axis.")
     jax.eval_shape(lambda next_obs: validate("example.next_obs", next_obs, spec.obs), spec.next_obs)

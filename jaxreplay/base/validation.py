@@ -73,6 +73,8 @@ def leading_shape(name: str, value: PyTree, like: PyTree) -> Shape:
 def as_array(name: str, value: ArrayLike) -> Any:
     """One JAX or NumPy array from an array, a scalar or a nested list."""
     if isinstance(value, list | tuple):
+        for part in jax.tree.leaves(value):
+            refuse_masked(name, part)
         value = np.asarray(value) if is_concrete(value) else jnp.asarray(value)
     return _as_leaf(name, value)
 
@@ -135,10 +137,20 @@ def _pair(name: str, value: PyTree, like: PyTree) -> list[tuple[str, Any, Any]]:
 def _as_leaf(path: str, leaf: Any) -> Any:
     if isinstance(leaf, jax.Array):
         return leaf
+    refuse_masked(path, leaf)
     if isinstance(leaf, _LEAF_TYPES) and _kind((array := np.asarray(leaf)).dtype) is not None:
         return array
     got = f"dtype {leaf.dtype}" if isinstance(leaf, np.ndarray) else type(leaf).__name__
-    raise TypeError(f"{path}: expected a numeric array or scalar, got {got}. Convert it to one or leave it out.")
+    remedy = "It is required: pass zeros if there is none." if leaf is None else "Convert it to one or leave it out."
+    raise TypeError(f"{path}: expected a numeric array or scalar, got {got}. {remedy}")
+
+
+def refuse_masked(path: str, leaf: object) -> None:
+    if isinstance(leaf, np.ma.MaskedArray) and np.ma.is_masked(leaf):
+        raise TypeError(
+            f"{path}: expected a plain array, got a NumPy masked array, whose hidden values would be used. "
+            "Pass x.filled(value), and mask= for rows to leave out."
+        )
 
 
 def _owned(leaf: Any) -> Any:
@@ -173,5 +185,27 @@ def _cast(path: str, value: Any, shape: Shape, dtype: DType, remedy: str) -> Any
             f"{path}: expected dtype {dtype}, got dtype {leaf.dtype}, and the cast could lose values. "
             f"Cast it yourself with .astype('{dtype}'), or give init an example whose leaf is {leaf.dtype}."
         )
+    if source == 1:
+        check_range(path, leaf, dtype)
     with np.errstate(over="ignore"):
         return leaf.astype(dtype)
+
+
+def check_range(path: str, integers: Any, dtype: DType) -> None:
+    """Requires concrete integers to fit `dtype`. It reads them only if their own dtype holds more."""
+    (low, high), (least, most) = _range(dtype), _range(integers.dtype)
+    if (least < low or most > high) and integers.size and is_concrete(integers):
+        with jax.ensure_compile_time_eval():
+            extremes = int(integers.min()), int(integers.max())
+        if outside := [value for value in extremes if not low <= value <= high]:
+            raise ValueError(
+                f"{path}: expected values from {low} to {high}, which {dtype} holds, got {outside[0]}. "
+                "Use a wider dtype, also in the example given to init; 64 bits need jax_enable_x64."
+            )
+
+
+@functools.cache
+def _range(dtype: DType) -> tuple[float, float]:
+    info: Any = jnp.iinfo if _kind(dtype) == 1 else jnp.finfo
+    number = int if _kind(dtype) == 1 else float
+    return number(info(dtype).min), number(info(dtype).max)

@@ -12,6 +12,8 @@ from jaxreplay.samplers.base import Chances
 from jaxreplay.states.kinds import BufferState
 from jaxreplay.storage.ring import Place, Ring
 
+_NO_LOG = 1e30  # a difference of two infinities would set off JAX's debugging tools
+
 
 class Chosen(NamedTuple):
     batch: Batch
@@ -45,8 +47,8 @@ def assemble(ring: Ring, chances: Chances, beta: Scalar, axes: int | None = None
     """A batch whose weights are normalized over `axes` (None: all of them) and the shards of `axis_name`."""
     place, probabilities, logs, priorities = chances
     drawable = place.valid & (logs > -jnp.inf)
-    logs = jnp.where(drawable if logs.ndim else drawable.any(), logs, jnp.inf)
-    rarest = jnp.min(logs, axes, keepdims=True, initial=jnp.inf) if logs.ndim else logs
+    logs = jnp.where(drawable if logs.ndim else drawable.any(), logs, _NO_LOG)
+    rarest = jnp.min(logs, axes, keepdims=True, initial=_NO_LOG) if logs.ndim else logs
     if axis_name is not None:
         rarest = jax.lax.pmin(rarest, axis_name)
         probabilities = probabilities / jax.lax.axis_size(axis_name)

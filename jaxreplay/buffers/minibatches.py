@@ -3,8 +3,9 @@
 import jax
 
 from jaxreplay.base.settings import check_choice, check_size, compiled
+from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import PyTree
-from jaxreplay.base.validation import check_key, spec_of
+from jaxreplay.base.validation import check_key, spec_of, validate
 
 
 def minibatches(key: jax.Array, data: PyTree, num_minibatches: int, *, keep_time: bool = False) -> PyTree:
@@ -27,7 +28,8 @@ def minibatches(key: jax.Array, data: PyTree, num_minibatches: int, *, keep_time
     check_size("num_minibatches", num_minibatches)
     check_choice("keep_time", keep_time, (True, False))
     num_minibatches, keep_time = int(num_minibatches), bool(keep_time)
-    leaves = jax.tree_util.tree_leaves_with_path(spec_of("data", data))
+    spec = spec_of("data", data)
+    leaves = jax.tree_util.tree_leaves_with_path(spec)
     if not leaves:
         raise ValueError(f"data: expected a pytree with at least one array, got {data!r}.")
     leading = leaves[0][1].shape[:2]
@@ -48,7 +50,9 @@ def minibatches(key: jax.Array, data: PyTree, num_minibatches: int, *, keep_time
             f"num_minibatches: {units} {'environments' if keep_time else 'steps'} do not divide into "
             f"{num_minibatches} minibatches. Choose a divisor of {units}."
         )
-    return _shuffle(key, data, units=units, count=num_minibatches, keep_time=keep_time)
+    return _shuffle(
+        key, validate("data", gathered(data), spec), units=units, count=num_minibatches, keep_time=keep_time
+    )
 
 
 @compiled

@@ -11,6 +11,7 @@ from jaxreplay.base.indices import validate_ids
 from jaxreplay.base.settings import (
     Scalar,
     Settings,
+    Static,
     check_choice,
     check_count,
     check_number,
@@ -25,7 +26,8 @@ from jaxreplay.buffers.batch import Batch
 from jaxreplay.items.offers import Items
 from jaxreplay.items.rule import Rule
 from jaxreplay.samplers.base import Sampler
-from jaxreplay.states.kinds import BufferState, FixedSettings, check_buffer_state
+from jaxreplay.states.checks import check_buffer_state
+from jaxreplay.states.kinds import BufferState, FixedSettings
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.steps import Steps
@@ -186,6 +188,10 @@ class Buffer(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size"))
         """Which items the steps make."""
 
     @abc.abstractmethod
+    def _init(self, *, spec: Static, layout: Layout) -> BufferState:
+        """An empty state for checked data."""
+
+    @abc.abstractmethod
     def _read(self, state: BufferState, chosen: choices.Chosen) -> BatchT:
         """The batch with the chosen items' data, and whatever else it has."""
 
@@ -229,7 +235,7 @@ class Buffer(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size"))
         return ("buffer", type(self).__name__), *self._fixed(), *sampler
 
     def _check(self, state: BufferState) -> None:
-        check_buffer_state(state, BufferState, self._fixed_settings)
+        check_buffer_state(state, BufferState, self)
         self.sampler._check_state(state.sampler)
 
     def _check_sampling(self, most_offered: int) -> None:

@@ -7,15 +7,16 @@ from typing import overload
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.settings import Settings, check_size, compiled, env_shape
+from jaxreplay.base.settings import Settings, Static, check_size, compiled, env_shape
 from jaxreplay.base.types import ArrayLike, Data, Example, Key, Leaf, PyTree
 from jaxreplay.base.validation import spec_of
 from jaxreplay.buffers.batch import Batch
 from jaxreplay.buffers.choices import assemble
 from jaxreplay.samplers.uniform import ALIKE
-from jaxreplay.states.kinds import FixedSettings, RolloutState, check_buffer_state
+from jaxreplay.states.checks import check_buffer_state
+from jaxreplay.states.kinds import FixedSettings, RolloutState
 from jaxreplay.storage.cells import Cells
-from jaxreplay.storage.layout import for_platform
+from jaxreplay.storage.layout import Layout, for_platform
 from jaxreplay.storage.ring import Place, check_slots
 from jaxreplay.writing import rollouts
 
@@ -56,8 +57,7 @@ class RolloutBuffer(Settings):
     def init(self, example: Example) -> RolloutState[Example]: ...
     def init(self, example: PyTree) -> RolloutState:
         """An empty state for data like `example`: one step without batch axes, or its `ShapeDtypeStruct`s."""
-        cells = Cells.empty(self._envs, self.num_steps, spec_of("example", example), for_platform())
-        return RolloutState(cells, self._fixed_settings)
+        return self._init(spec=Static.of(spec_of("example", example)), layout=for_platform())
 
     def add(self, state: RolloutState[Data], data: PyTree, *, mask: ArrayLike | None = None) -> RolloutState[Data]:
         """Writes one step after each environment's latest, except where `mask` is false."""
@@ -111,8 +111,11 @@ class RolloutBuffer(Settings):
     def _fixed_settings(self) -> FixedSettings:
         return ("buffer", type(self).__name__), *self._fixed()
 
+    def _init(self, *, spec: Static, layout: Layout) -> RolloutState:
+        return RolloutState(Cells.empty(self._envs, self.num_steps, spec.tree(), layout), self._fixed_settings)
+
     def _check(self, state: RolloutState) -> None:
-        check_buffer_state(state, RolloutState, self._fixed_settings)
+        check_buffer_state(state, RolloutState, self)
 
 
 @compiled

@@ -21,7 +21,8 @@ class TransitionBatch(Batch[Transition]):
     """N-step transitions, whose target is always `data.reward + discount * V(data.next_obs)`.
 
     `data.reward` is the discounted sum of `lengths` rewards, in at least float32. `next_obs` and the
-    flags come from the last of these steps, and the rest from the first.
+    flags come from the last of these steps, and the rest from the first. If a terminal `next_obs` may be
+    NaN, add `jnp.where(data.terminated, 0, discount * value)`, since 0 times NaN is NaN.
 
     Attributes:
         lengths: `n_step` or `horizon`, or fewer where the episode ends.

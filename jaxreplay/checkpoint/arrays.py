@@ -4,8 +4,11 @@ Orbax holds about three copies of whatever one call reads, so the arrays are spr
 Orbax checkpoints, and a large one is cut along an axis that is not sharded.
 """
 
+import contextlib
 import functools
 import math
+import re
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +19,12 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding, Sharding
 
 from jaxreplay.base.types import DType, Shape
+from jaxreplay.checkpoint.processes import is_local
 
 Plan = dict[str, Any]  # an array's shape, dtype, the axis it is cut along, and pieces of [part, key, start, stop]
 
 PARTS, LEAST_PART_BYTES = 16, 2**24
+_PLAIN_PATH = re.compile(r"(?!.*\.__lock)[\w/:. =,+@()~-]+")
 
 
 class Spans(NamedTuple):
@@ -57,12 +62,23 @@ def plan(arrays: dict[str, Any]) -> dict[str, Plan]:
 
 
 def write(arrays: dict[str, Any], plans: dict[str, Plan], folder: Path) -> None:
+    """Each part is read back at once, since Orbax has been seen to return without having written it."""
     import orbax.checkpoint as ocp  # takes seconds, so only those who save pay for it
 
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+    def piece(name: str, start: int, stop: int) -> Any:
+        cut = _cut(arrays[name], plans[name]["axis"], start, stop)
+        return np.asarray(cut) if jax.process_count() > 1 and is_local(cut) else cut  # Orbax takes no local array then
+
+    with _orbax(folder) as (checkpointer, path):
         for part, pieces in _by_part(plans):
-            items = {key: _cut(arrays[name], plans[name]["axis"], start, stop) for name, key, start, stop in pieces}
-            checkpointer.save(folder / str(part), ocp.args.PyTreeSave(items))
+            items = {key: piece(name, start, stop) for name, key, start, stop in pieces}
+            checkpointer.save(path / str(part), ocp.args.PyTreeSave(items))
+            shardings = {key: None if is_local(item) else item.sharding for key, item in items.items()}
+            del items
+            try:
+                _restore(checkpointer, path / str(part), shardings)
+            except Exception as error:  # Orbax raises the bare class too
+                raise OSError(f"{folder} does not read back, so any earlier checkpoint stays: {error}") from error
 
 
 def read(plans: dict[str, Plan], targets: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -90,16 +106,9 @@ def read_pieces(
     plans: dict[str, Plan], shardings: dict[str, Sharding | None], folder: Path
 ) -> Iterator[tuple[str, int, Any]]:
     """Each piece with its array's name and its start. Without a sharding it comes in NumPy."""
-    import orbax.checkpoint as ocp
-
-    def options(name: str) -> Any:
-        sharding = shardings[name]
-        return ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
-
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler()) as checkpointer:
+    with _orbax(folder) as (checkpointer, path):
         for part, pieces in _by_part(plans):
-            wanted = {key: options(name) for name, key, _, _ in pieces}
-            items = checkpointer.restore(folder / str(part), ocp.args.PyTreeRestore(restore_args=wanted))
+            items = _restore(checkpointer, path / str(part), {key: shardings[name] for name, key, _, _ in pieces})
             for name, key, start, _ in pieces:
                 yield name, start, items.pop(key)
 
@@ -128,6 +137,33 @@ def stand_in(like: Any, shape: Shape, sharding: Sharding | None) -> Any:
 
 def is_on_host(leaf: object) -> bool:
     return isinstance(leaf, np.ndarray | np.generic)
+
+
+@contextlib.contextmanager
+def _orbax(folder: Path) -> Iterator[tuple[Any, Path]]:
+    """A checkpointer, and a path to `folder` that it reads as written.
+
+    Orbax globs its paths and TensorStore parses them as URLs, so a name such as `lr=[3,4]` is reached by a link.
+    """
+    import orbax.checkpoint as ocp
+
+    with contextlib.ExitStack() as stack:
+        if not _PLAIN_PATH.fullmatch(folder.as_posix()):
+            link = Path(stack.enter_context(tempfile.TemporaryDirectory()), "checkpoint")
+            link.symlink_to(folder.parent, target_is_directory=True)
+            folder = link / folder.name
+        yield stack.enter_context(ocp.Checkpointer(ocp.PyTreeCheckpointHandler())), folder
+
+
+def _restore(checkpointer: Any, folder: Path, shardings: dict[str, Sharding | None]) -> dict[str, Any]:
+    import orbax.checkpoint as ocp
+
+    wanted = {
+        key: ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
+        for key, sharding in shardings.items()
+    }
+    items: dict[str, Any] = checkpointer.restore(folder, ocp.args.PyTreeRestore(restore_args=wanted))
+    return items
 
 
 def _is_whole(array: jax.Array, axis: int) -> bool:

@@ -5,10 +5,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core.primitives import convert_element_type_p
 
+from jaxreplay.base.node import is_donated
 from jaxreplay.base.settings import is_concrete
+from jaxreplay.base.types import DType
+from jaxreplay.base.validation import refuse_masked
 from jaxreplay.checkpoint.arrays import Spans, is_on_host, placement
 from jaxreplay.checkpoint.file_format import Json
+from jaxreplay.storage.bits import is_key
 
 _PLAIN = (bool, int, float, str)  # kept in the manifest
 
@@ -17,21 +22,26 @@ def entry_for(name: str, leaf: Any) -> tuple[Json, Any]:
     """The entry, and the array if there is one."""
     if type(leaf) in _PLAIN:
         return {"value": leaf}, None
-    if not isinstance(leaf, Spans):
-        check_savable(name, leaf)
     entry = {"type": type_of(leaf), "weak": getattr(leaf, "weak_type", False)}
-    if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+    if is_key(leaf.dtype):
         return entry | {"key_impl": str(jax.random.key_impl(leaf))}, jax.random.key_data(leaf)
-    return entry, np.asarray(leaf) if is_on_host(leaf) else leaf
+    return entry, leaf if isinstance(leaf, Spans) else _storable(np.asarray(leaf) if is_on_host(leaf) else leaf)
 
 
 def check_savable(name: str, leaf: Any) -> None:
-    numeric = isinstance(leaf, jax.Array) or (is_on_host(leaf) and leaf.dtype.kind not in "OSUMm")
-    if not (numeric and is_concrete(leaf)):
+    if type(leaf) in _PLAIN:
+        return
+    if not (is_concrete(leaf) and (isinstance(leaf, jax.Array) or (is_on_host(leaf) and _is_portable(leaf.dtype)))):
+        got = f"dtype {leaf.dtype}" if is_on_host(leaf) else type(leaf).__name__
         raise TypeError(
-            f"tree{name}: expected a concrete numeric array or a Python scalar, got {type(leaf).__name__}. "
+            f"tree{name}: expected a concrete numeric array of a dtype that JAX knows, or a Python scalar, got {got}. "
             "Call save outside jit, and keep other objects with save_object."
         )
+    if is_donated(leaf):
+        raise ValueError(f"tree{name}: it was donated to an earlier call, and is gone. Save what that call returned.")
+    refuse_masked(f"tree{name}", leaf)
+    if is_key(leaf.dtype) and not isinstance(jax.random.key_impl(leaf), str):
+        raise TypeError(f"tree{name}: expected a key of one of JAX's own kinds. Save its jax.random.key_data.")
 
 
 def restore(entry: Json, array: Any, target: Any) -> Any:
@@ -43,9 +53,11 @@ def restore(entry: Json, array: Any, target: Any) -> Any:
         return np.array(value, target.dtype) if is_on_host(target) else jax.device_put(value, placement(target))
     if "key_impl" in entry:
         return jax.random.wrap_key_data(array, impl=entry["key_impl"])
+    if array.dtype != (dtype := np.dtype(entry["type"].partition("[")[0])):
+        array = _from_storable(array, dtype)
     if entry["weak"] and not is_on_host(target):
         # A weak type decides how later arithmetic promotes, so an exact resume needs it back.
-        return jax.lax.full_like(np.zeros((), array.dtype).item(), array, shape=array.shape)
+        return convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
     return array
 
 
@@ -54,3 +66,31 @@ def type_of(leaf: Any) -> str:
     if type(leaf) in (bool, int, float):
         return f"{jax.dtypes.canonicalize_dtype(type(leaf))}[]"
     return f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "dtype") else type(leaf).__name__
+
+
+def _is_portable(dtype: DType) -> bool:
+    numeric = dtype.kind == "b" or (dtype.kind != "m" and jnp.issubdtype(dtype, jnp.number))
+    return numeric and dtype.type not in (np.longdouble, np.clongdouble)  # a long double differs between machines
+
+
+def _storable(array: Any) -> Any:
+    """Orbax knows few of the types of 8 bits or less, so all but NumPy's own go as a byte of bits each."""
+    dtype = array.dtype
+    if not dtype.isnative:
+        return array.astype(dtype.newbyteorder("="))
+    if dtype.itemsize > 1 or dtype in (np.bool_, np.int8, np.uint8):
+        return array
+    if is_on_host(array):
+        return array.view(np.uint8)
+    return jax.lax.bitcast_convert_type(array, _unsigned(dtype)).astype(jnp.uint8)
+
+
+def _from_storable(array: Any, dtype: DType) -> Any:
+    if is_on_host(array):
+        return array.view(dtype) if dtype.isnative else array.astype(dtype)
+    return jax.lax.bitcast_convert_type(array.astype(_unsigned(dtype)), dtype)
+
+
+def _unsigned(dtype: DType) -> DType:
+    info: Any = jnp.iinfo if jnp.issubdtype(dtype, jnp.integer) else jnp.finfo
+    return np.dtype(f"uint{info(dtype).bits}")

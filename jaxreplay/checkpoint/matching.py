@@ -26,7 +26,7 @@ def check(manifest: Json, in_states: Collection[str], like: dict[str, PyTree]) -
         if name in states:
             _check_settings(name, states[name]["settings"], part)
         else:
-            _check_leaf(name, saved[name], part)
+            check_leaf(name, saved[name], part)
 
 
 def check_batch(path: str, saved: Json, like: State) -> None:
@@ -65,7 +65,7 @@ def _check_names(saved: Collection[str], wanted: Collection[str]) -> None:
         raise ValueError(f"like: {'; '.join(faults[:6])}. Pass a pytree with the structure that was saved{holding}.")
 
 
-def _check_leaf(name: str, entry: Json, target: Any) -> None:
+def check_leaf(name: str, entry: Json, target: Any) -> None:
     saved = _saved_type(entry)
     if saved != type_of(target):
         raise _mismatch(name, saved, type_of(target))

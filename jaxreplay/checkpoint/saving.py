@@ -1,5 +1,6 @@
 """Saving and loading any pytree that holds our states, and checking that it is what the caller expects."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Iterator
@@ -7,8 +8,9 @@ from typing import TypeVar
 
 import jax
 
+from jaxreplay.base.node import is_donated
 from jaxreplay.base.types import PyTree
-from jaxreplay.checkpoint import arrays, contents, directory, leaves, loading, matching
+from jaxreplay.checkpoint import arrays, contents, directory, format_1_transforms, leaves, loading, matching, processes
 from jaxreplay.checkpoint.arrangement import arrangement_of
 from jaxreplay.checkpoint.file_format import Json, describe_state
 from jaxreplay.checkpoint.files import PathLike
@@ -20,11 +22,13 @@ Like = TypeVar("Like")
 def save(path: PathLike, tree: PyTree) -> None:
     """Saves a pytree of states, arrays, keys and Python scalars to the folder `path`.
 
-    A checkpoint that is there already stays whole until the new one is. States may be batched by
+    A checkpoint that is there already stays until the new one has been read back and is on disk. Other
+    threads and processes that save or load the same path wait their turn. States may be batched by
     `vmap` or sharded; with several processes, all call this with a path that they share.
 
     Raises:
         FileExistsError: If `path` holds something other than a checkpoint. It is left untouched.
+        ValueError: If `path` is a URL, or with several processes a leaf that is not sharded over them differs.
 
     Examples:
         >>> import tempfile, jaxreplay as jxr
@@ -44,29 +48,37 @@ def load(path: PathLike, like: Like) -> Like:
     Args:
         path: The checkpoint's folder.
         like: A pytree like the saved one. Pass it abstract, from `jax.eval_shape`, and no second state
-            is ever allocated.
+            is ever allocated. An abstract or donated one has no `alpha` and `epsilon` to compare, so a
+            prioritized state comes back with the saved ones, and a jitted loop goes on with those
+            whatever its sampler has. One eager call, such as `buffer.size(state)`, raises if they differ.
 
     Raises:
         FileNotFoundError: If there is no finished checkpoint at `path`.
         ValueError: If a setting, structure, shape or dtype differs, as nothing is cast or padded; if a
             file is damaged; or if the format is newer than this library.
     """
-    manifest, parts = directory.read_manifest(path), _named_parts(like)
-    owners = {
-        name: owner for owner in manifest["states"] for name in manifest["leaves"] if name.startswith(owner + ".")
-    }
-    matching.check(manifest, owners, parts)
+    with directory.opened(path) as manifest:
+        return load_opened(path, manifest, like)
+
+
+def load_opened(path: PathLike, manifest: Json, like: Like) -> Like:
+    like = jax.tree.map(lambda x: arrays.stand_in(x, x.shape, arrays.placement(x)) if is_donated(x) else x, like)
+    if manifest["version"] > 1:
+        return _load(path, manifest, like)
+    loaded = _load(path, manifest, format_1_transforms.as_saved(like, manifest["leaves"]))
     with _copying():
-        loaded = loading.read(manifest, owners, parts, directory.verified_arrays(path, manifest))
-    for name in manifest["states"]:
-        matching.check_exponents(name, loaded[name], parts[name])
-    result: Like = jax.tree.unflatten(jax.tree.structure(like, is_leaf=_is_state), [loaded[name] for name in parts])
+        result: Like = format_1_transforms.migrate(like, loaded)
     return result
 
 
 def save_with_notes(path: PathLike, tree: PyTree, notes: Json) -> None:
     with _copying():
-        states, flat = _flattened(tree)
+        parts = _named_parts(tree)
+        for name, part in parts.items():
+            for leaf in jax.tree.leaves(part):
+                leaves.check_savable(name, leaf)
+        processes.require_alike(parts)
+        states, flat = _flattened(parts)
         entries, stored = {}, {}
         for name, leaf in flat.items():
             entries[name], array = leaves.entry_for(name, leaf)
@@ -79,14 +91,26 @@ def save_with_notes(path: PathLike, tree: PyTree, notes: Json) -> None:
         directory.commit(path, manifest, functools.partial(arrays.write, stored, plans))
 
 
-def _flattened(tree: PyTree) -> tuple[Json, dict[str, PyTree]]:
+def _load(path: PathLike, manifest: Json, like: Like) -> Like:
+    parts = _named_parts(like)
+    owners = {
+        name: owner for owner in manifest["states"] for name in manifest["leaves"] if name.startswith(owner + ".")
+    }
+    matching.check(manifest, owners, parts)
+    with _copying():
+        loaded = loading.read(manifest, owners, parts, directory.verified_arrays(path, manifest))
+    for name in manifest["states"]:
+        matching.check_exponents(name, loaded[name], parts[name])
+    result: Like = jax.tree.unflatten(jax.tree.structure(like, is_leaf=_is_state), [loaded[name] for name in parts])
+    return result
+
+
+def _flattened(parts: dict[str, PyTree]) -> tuple[Json, dict[str, PyTree]]:
     """What the manifest says of each state, and every leaf by name, a state's content in the place of its own."""
     states: Json = {}
     flat: dict[str, PyTree] = {}
-    for name, part in _named_parts(tree).items():
+    for name, part in parts.items():
         if isinstance(part, State):
-            for leaf in jax.tree.leaves(part):
-                leaves.check_savable(name, leaf)
             states[name], stacked = describe_state(part), jax.tree.map(arrangement_of(f"tree{name}", part).stack, part)
             flat |= {name + inner: array for inner, array in contents.content_of(stacked).items()}
         else:
@@ -104,7 +128,13 @@ def _copying() -> Iterator[None]:
 def _named_parts(tree: PyTree) -> dict[str, PyTree]:
     """Each leaf by its path. A buffer's state is one leaf."""
     parts = jax.tree_util.tree_leaves_with_path(tree, is_leaf=_is_state)
-    return {jax.tree_util.keystr(path): part for path, part in parts}
+    named = {jax.tree_util.keystr(path): part for path, part in parts}
+    if len(named) < len(parts):
+        twice = collections.Counter(jax.tree_util.keystr(path) for path, _ in parts).most_common(1)[0][0]
+        raise ValueError(
+            f"Several leaves have the path {twice}, by which a checkpoint finds one. Give them distinct keys."
+        )
+    return named
 
 
 def _is_state(node: object) -> bool:

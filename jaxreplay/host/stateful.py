@@ -237,16 +237,15 @@ class Stateful(Generic[Data, BatchT]):
         Before anything is allocated, the file gives the data's structure if that is arrays in a
         `Transition`, dicts, lists or tuples. For other containers, call `init` first.
         """
-        manifest = directory.read_manifest(path)
-        if "" not in manifest["states"]:
-            raise ValueError(
-                f"{path} holds a pytree, not the bare state of one buffer. Use jaxreplay.load, then set .state."
-            )
-        like = self._state
-        if like is None:
-            like = jax.eval_shape(self._buffer.init, file_format.decode_example(manifest["states"][""]["example"]))
-        with jax.default_device(self._device):
-            self.state = saving.load(path, like)
+        with directory.opened(path) as manifest, jax.default_device(self._device):
+            if "" not in manifest["states"]:
+                raise ValueError(
+                    f"{path} holds a pytree, not the bare state of one buffer. Use jaxreplay.load, then set .state."
+                )
+            like = self._state
+            if like is None:
+                like = jax.eval_shape(self._buffer.init, file_format.decode_example(manifest["states"][""]["example"]))
+            self.state = saving.load_opened(path, manifest, like)
         if key := manifest["notes"].get("key"):
             self._key = self._placed(jax.random.wrap_key_data(jnp.array(key["data"], jnp.uint32), impl=key["impl"]))
 

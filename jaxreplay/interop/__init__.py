@@ -1,1 +1,1 @@
-"""Adapters for other libraries. Each module here is public, and needs its library."""
+"""Adapters for other libraries. Each module without an underscore is public, and needs its library."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.loops import repeat, varying_like
+from jaxreplay.base.loops import repeat, varying_like, with_derivative_of
 from jaxreplay.returns.trajectory import Trajectory
 
 Terms = Callable[[Trajectory], tuple[jax.Array, jax.Array]]
@@ -27,7 +27,7 @@ def accumulate(terms: Terms, steps: Trajectory) -> jax.Array:
     on_cpu: Callable[[Trajectory], jax.Array] = functools.partial(by_scan, terms)
     # With wide rows that outgrow its cache, a CPU waits for memory rather than for the previous row.
     if size >= max(2**18, 128 * length):
-        on_cpu = _with_derivative_of(on_cpu, functools.partial(in_place, terms))
+        on_cpu = with_derivative_of(on_cpu, functools.partial(in_place, terms))
     result: jax.Array = jax.lax.platform_dependent(steps, cpu=on_cpu, default=functools.partial(by_doubling, terms))
     return result
 
@@ -41,7 +41,7 @@ def by_scan(terms: Terms, steps: Trajectory) -> jax.Array:
         x = offset + factor * row.inside(following)
         return x, x
 
-    zeros = varying_like(jnp.zeros(steps.rewards.shape[1:], steps.rewards.dtype), steps)
+    zeros = varying_like(jnp.zeros_like(steps.rewards[0]), steps)
     arrays = jax.tree.map(lambda x: x if x.ndim else None, steps)
     return jax.lax.scan(step, zeros, arrays, reverse=True)[1]
 
@@ -100,7 +100,7 @@ def accumulate_window(steps: Trajectory, last: jax.Array) -> jax.Array:
         return jax.lax.scan(lambda carry, trip: (step(trip, carry), None), start, _doublings(length))[0][1]
 
     # Reverse mode needs a number of trips that is known while tracing.
-    return _with_derivative_of(all_bits, to_highest_bit)(varying_like((spans, last, count), steps))
+    return with_derivative_of(all_bits, to_highest_bit)(varying_like((spans, last, count), steps))
 
 
 class _Spans(NamedTuple):
@@ -132,10 +132,3 @@ def _doublings(length: int) -> jax.Array:
 def _row(x: jax.Array, t: jax.Array) -> jax.Array:
     row: jax.Array = jax.lax.dynamic_index_in_dim(x, t, keepdims=False, allow_negative_indices=False)
     return row
-
-
-def _with_derivative_of(plain: Callable[..., jax.Array], fast: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    """Runs `fast`, but under differentiation `plain`, which computes the same."""
-    function = jax.custom_jvp(lambda *arguments: fast(*arguments))
-    function.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
-    return function

@@ -12,6 +12,7 @@ import numpy as np
 from jaxreplay.base.node import Node
 from jaxreplay.base.numerics import float_dtype
 from jaxreplay.base.settings import check_choice, check_count, check_number, check_size, compiled
+from jaxreplay.base.sharding import gathered, is_split
 from jaxreplay.base.types import Shape
 from jaxreplay.base.validation import as_array, validate_array, validate_flags
 
@@ -77,6 +78,8 @@ def evaluate(
     """`along_time` for a checked `axis`, or None where the steps stand alone."""
     check_choice("stop_gradient", stop_gradient, (True, False))
     fields = _check_arguments(arguments, axis)
+    if axis is not None and any(is_split(field, slice(axis, axis + 1)) for field in fields.values()):
+        fields = gathered(fields)
     mask = fields.pop("mask", None)
     result: Result = _run(Trajectory(**fields), mask, estimator=estimator, axis=axis, stop_gradient=bool(stop_gradient))
     return result

@@ -46,8 +46,8 @@ class SamplerState(Node, abc.ABC):
         """Whether `follow` is right for a change of several steps."""
         return True
 
-    def follow(self, change: Change, priorities: jax.Array) -> Self:
-        """Takes note of a write. `priorities` is `[T, E]`, NaN where none was given."""
+    def follow(self, change: Change, priorities: jax.Array | None) -> Self:
+        """Takes note of a write. `priorities` is `[T, E]` as the caller gave it, if at all."""
         return self
 
     def clear(self) -> Self:

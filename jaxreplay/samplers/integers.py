@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.base.loops import repeat
+from jaxreplay.base.scatters import scatter
 from jaxreplay.base.types import Shape
 
 
@@ -38,7 +39,7 @@ def distinct_below(key: jax.Array, bound: jax.Array, draws: int, run: jax.Array)
 
     # That one left what stood at its own position, perhaps put there by a still earlier swap, and so on.
     hit = jnp.where((index < target) & (target < run), first + target, draws)
-    source = jnp.full_like(target, -1).at[hit].max(draw, mode="drop")
+    source = scatter(jnp.full_like(target, -1), hit, draw, how="max")
     source = jnp.where(source < 0, draw, source)
     origin = repeat(draws.bit_length(), lambda _, source: source[source], source, ())
     return jnp.where(previous < 0, target, index[origin[previous]])

@@ -13,8 +13,9 @@ import numpy as np
 
 from jaxreplay.base.loops import read_first
 from jaxreplay.base.numerics import running_count, running_max_from
+from jaxreplay.base.scatters import scatter
 from jaxreplay.base.settings import Scalar
-from jaxreplay.base.types import Shape
+from jaxreplay.base.types import PyTree, Shape
 from jaxreplay.items.offers import Change
 from jaxreplay.samplers.base import Chances, SamplerState
 from jaxreplay.samplers.strata import stratify
@@ -22,7 +23,7 @@ from jaxreplay.samplers.tree import Tree, maximum, mean
 from jaxreplay.storage.ring import Place, Ring
 
 _FLOAT = np.finfo(np.float32)
-_ABSENT = -1.0  # in the tree of maxima, a slot with no item on offer
+_ABSENT = -1.0  # no priority. Unlike NaN, it does not set off JAX's debugging tools
 _SCALARS = "max_priority", "alpha", "epsilon"
 
 Run = tuple[jax.Array, int]  # of consecutive rows: the first in each environment, and at most how many
@@ -32,7 +33,7 @@ class Priorities(SamplerState):
     values: jax.Array  # [slots], each item's absolute priority
     masses: Tree
     maxima: Tree | None  # of `values`, for max_over="buffer"
-    waiting: jax.Array  # [P, E], given for the latest P items to start, the newest last; NaN if none was
+    waiting: jax.Array | None  # [P, E], given for the latest P items to start, the newest last; Orbax refuses P = 0
     max_priority: jax.Array  # []
     alpha: jax.Array  # []
     epsilon: jax.Array  # []
@@ -43,7 +44,7 @@ class Priorities(SamplerState):
             values=jnp.zeros(ring.slots, jnp.float32),
             masses=Tree.empty(ring.slots, 0.0, mean),
             maxima=Tree.empty(ring.slots, _ABSENT, maximum) if with_maxima else None,
-            waiting=jnp.full((most_pending, ring.num_envs), jnp.nan, jnp.float32),
+            waiting=jnp.full((most_pending, ring.num_envs), _ABSENT, jnp.float32) if most_pending else None,
             max_priority=jnp.ones((), jnp.float32),
             alpha=jnp.array(alpha, jnp.float32),
             epsilon=jnp.array(epsilon, jnp.float32),
@@ -74,25 +75,26 @@ class Priorities(SamplerState):
         # The largest priority on offer depends on the evictions of each step before.
         return self.maxima is None
 
-    def follow(self, change: Change, priorities: jax.Array) -> Self:
-        ring, offered, withdrawn, given = change.before, change.offered, change.withdrawn, jnp.abs(priorities)
+    def follow(self, change: Change, priorities: jax.Array | None) -> Self:
+        ring, offered, withdrawn = change.before, change.offered, change.withdrawn
+        given = jnp.full(change.started.shape, _ABSENT, jnp.float32) if priorities is None else _given(priorities)
         priority, largest = self._first_priorities(change, given)
         state, runs = self, [(ring.head, len(offered.row))]
         if withdrawn is not None:  # first, since an offered item may take a withdrawn one's slot
             state = state._assign(ring.slot(withdrawn), withdrawn.valid, None)
             runs.append((ring.oldest, len(withdrawn.row)))
         state = state.replace(
-            values=self.values.at[_index(ring, offered)].set(priority, mode="drop"),
+            values=scatter(self.values, _index(ring, offered), priority),
             waiting=_enqueue(self.waiting, given, change.started),
         )
         return state._assign(ring.slot(offered), offered.valid, priority)._repair(_cover(ring, runs), largest)
 
     def update(self, ring: Ring, place: Place, priorities: jax.Array) -> Self:
-        priority = jnp.abs(priorities)
-        place = place.only(jnp.isfinite(priority))
+        priority = _given(priorities)
+        place = place.only(priority >= 0)
         # A GPU sets duplicate indices in no fixed order, but their maximum is the same in any.
         index = _index(ring, place)
-        values = self.values.at[index].set(0, mode="drop").at[index].max(priority, mode="drop")
+        values = scatter(scatter(self.values, index, 0.0), index, priority, how="max")
         winner, slot = read_first(lambda slot: values[slot], ring.slot(place), values)
         largest = jnp.maximum(self.max_priority, jnp.max(jnp.where(place.valid, priority, 0)))
         return self.replace(values=values)._assign(slot, place.valid, winner)._repair([slot], largest)
@@ -104,22 +106,23 @@ class Priorities(SamplerState):
             max_priority=jnp.ones_like(self.max_priority),
         )
 
-    def records(self, ring: Ring) -> dict[str, jax.Array]:
+    def records(self, ring: Ring) -> dict[str, PyTree]:
         """The masses too, as another platform's power might round otherwise and so change the draws."""
         slot = ring.slot(ring.in_order(0, ring.rows))
         by_item = {"priorities": self.values[slot], "masses": self.masses.leaves(slot)}
         return by_item | {"pending_priorities": self.waiting} | {name: getattr(self, name) for name in _SCALARS}
 
-    def with_records(self, ring: Ring, records: dict[str, jax.Array]) -> Self:
+    def with_records(self, ring: Ring, records: dict[str, PyTree]) -> Self:
         def by_slot(in_order: jax.Array) -> jax.Array:
             return jnp.zeros(ring.slots, jnp.float32).at[ring.slot(ring.in_order(0, ring.rows))].set(in_order)
 
+        pending = records["pending_priorities"]
         offered = jnp.arange(ring.rows, dtype=jnp.int32)[:, None] >= ring.rows - ring.count[None]
         return self.replace(
             values=by_slot(records["priorities"]),
             masses=self.masses.grown_from(by_slot(records["masses"])),
             maxima=self.maxima and self.maxima.grown_from(by_slot(jnp.where(offered, records["priorities"], _ABSENT))),
-            waiting=records["pending_priorities"],
+            waiting=None if pending is None else jnp.where(jnp.isfinite(pending), pending, _ABSENT),  # format 1 has NaN
             **{name: records[name] for name in _SCALARS},
         )
 
@@ -128,13 +131,14 @@ class Priorities(SamplerState):
 
         One with none given gets the largest that was accepted before the step that completes it.
         """
-        given = jnp.concatenate([self.waiting, priorities])[: len(change.offered.row)]
-        accepted = jnp.where(change.offered.valid & jnp.isfinite(given), given, 0)
+        given = priorities if self.waiting is None else jnp.concatenate([self.waiting, priorities])
+        given = given[: len(change.offered.row)]
+        accepted = jnp.where(change.offered.valid & (given >= 0), given, 0)
         default = self.max_priority
         if change.time is not None:
             largest_at_time = jnp.zeros_like(priorities[:, 0]).at[change.time].max(accepted)
             default = running_max_from(self.max_priority, largest_at_time)[change.time]
-        return jnp.where(jnp.isfinite(given), given, default), jnp.maximum(self.max_priority, jnp.max(accepted))
+        return jnp.where(given >= 0, given, default), jnp.maximum(self.max_priority, jnp.max(accepted))
 
     def _mass(self, priority: jax.Array) -> jax.Array:
         mass = jnp.minimum(priority + self.epsilon, _FLOAT.max) ** self.alpha
@@ -159,16 +163,21 @@ def _index(ring: Ring, place: Place) -> jax.Array:
     return jnp.where(place.valid, ring.slot(place), ring.slots).astype(jnp.uint32)
 
 
-def _enqueue(waiting: jax.Array, priorities: jax.Array, started: jax.Array) -> jax.Array:
+def _given(priorities: jax.Array) -> jax.Array:
+    """The caller's priorities without their signs, and absent where they are not finite."""
+    return jnp.where(jnp.isfinite(priorities), jnp.abs(priorities), _ABSENT)
+
+
+def _enqueue(waiting: jax.Array | None, priorities: jax.Array, started: jax.Array) -> jax.Array | None:
     """`waiting` after the items that `[T, E]` steps started have joined it at the end."""
-    if not len(waiting):
-        return waiting
+    if waiting is None:
+        return None
     if len(started) == 1:
         return jnp.where(started, jnp.concatenate([waiting[1:], priorities]), waiting)
     is_item = jnp.concatenate([jnp.ones_like(waiting, bool), started])
     newer_items = running_count(is_item)[-1:] - running_count(is_item)
     row = jnp.where(is_item & (newer_items < len(waiting)), len(waiting) - 1 - newer_items, len(waiting))
-    return waiting.at[row, jnp.indices(row.shape)[1]].set(jnp.concatenate([waiting, priorities]), mode="drop")
+    return scatter(waiting, (row, jnp.indices(row.shape)[1]), jnp.concatenate([waiting, priorities]))
 
 
 def _cover(ring: Ring, runs: list[Run]) -> list[jax.Array]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxreplay.base.loops import repeat, repeat_briefly, varying_like
 from jaxreplay.base.node import Node, static
+from jaxreplay.base.scatters import scatter
 
 Combine = Callable[[jax.Array], jax.Array]
 
@@ -61,7 +62,7 @@ class Tree(Node):
     def assign(self, slot: jax.Array, valid: jax.Array, values: jax.Array | float) -> Self:
         """Sets the valid leaves, equal slots to equal values. `repair` must follow."""
         index = jnp.where(valid, slot, len(self.nodes)).astype(jnp.uint32)
-        return self.replace(nodes=self.nodes.at[index].set(values, mode="drop"))
+        return self.replace(nodes=scatter(self.nodes, index, values))
 
     def repair(self, slots: list[jax.Array]) -> Self:
         """Recomputes ancestors: the parents of `slots[0]`, the grandparents of `slots[1]`, and so on.
@@ -131,6 +132,7 @@ class Tree(Node):
             before, a, b = jnp.where(right, a + b, 0), jnp.where(right, c, a), jnp.where(right, d, b)
             second = (target >= before + a) & (b > 0)
             before, mass = jnp.where(second, before + a, before), jnp.where(second, b, a)
+            mass = jnp.where(mass > 0, mass, 1)  # of a tree without any, whose draws are not used
             node = 4 * node + 2 * right.astype(jnp.uint32) + second.astype(jnp.uint32)
             return node, jnp.clip((low - before) / mass, 0, 1), jnp.clip((high - before) / mass, 0, 1)
 

@@ -1,4 +1,4 @@
-"""The states of the buffers, and how one is checked and printed."""
+"""The states of the buffers, and how one is printed."""
 
 import abc
 from typing import Any, Generic
@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.base.node import Node, check_made_with, check_state, describe, is_donated, static
+from jaxreplay.base.node import Node, describe, is_donated, static
 from jaxreplay.base.settings import compiled, env_shape, is_concrete
 from jaxreplay.base.types import Data, PyTree, Shape
 from jaxreplay.items.offers import Items
@@ -117,15 +117,3 @@ class RolloutState(Generic[Data], State):
 
     def count_items(self) -> jax.Array:
         return jnp.sum(self.store.count, -1, jnp.int32)
-
-
-def check_buffer_state(state: State, kind: type[State], settings: FixedSettings) -> None:
-    """Requires one state of this kind, made by a buffer with these settings."""
-    check_state(state, kind)
-    for (name, ours), (_, theirs) in zip(settings, state.settings, strict=False):
-        check_made_with(name, theirs, ours)
-    if state.batch_shape:
-        raise ValueError(
-            f"state: expected one state, got a batch of shape {state.batch_shape}. Use jax.vmap, "
-            "or pick one with jax.tree.map(lambda leaf: leaf[0], state)."
-        )

@@ -12,7 +12,7 @@ def held_as(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     """The shape and dtype that `to_bits` gives."""
     if re.match(r"(u?int|float)[1-7](_|$)", str(leaf.dtype)):
         raise TypeError(f"example: XLA cannot update {leaf.dtype} in place. Store this leaf in 8 bits or more.")
-    if _is_key(leaf.dtype):
+    if is_key(leaf.dtype):
         return jax.ShapeDtypeStruct((*leaf.shape, leaf.dtype.itemsize // 4), jnp.uint32)
     # To scatter into a bfloat16 or float8 array, XLA on a CPU first converts all of it to a wider type.
     narrow = jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize < 4 and leaf.dtype != jnp.float16
@@ -20,13 +20,13 @@ def held_as(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
 
 
 def to_bits(value: jax.Array) -> jax.Array:
-    if _is_key(value.dtype):
+    if is_key(value.dtype):
         return jax.random.key_data(value)
     return _reinterpret(value, held_as(jax.ShapeDtypeStruct((), value.dtype)).dtype)
 
 
 def from_bits(bits: jax.Array, dtype: DType) -> jax.Array:
-    if _is_key(dtype):
+    if is_key(dtype):
         keys: jax.Array = jax.random.wrap_key_data(bits, impl=jax.random.key_impl(jnp.zeros((), dtype)))
         return keys
     return _reinterpret(bits, dtype)
@@ -50,7 +50,7 @@ def _without_floats(leaf: jax.Array) -> jax.Array:
     return leaf
 
 
-def _is_key(dtype: DType) -> bool:
+def is_key(dtype: DType) -> bool:
     return jnp.issubdtype(dtype, jax.dtypes.prng_key)
 
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.node import Node, static
+from jaxreplay.base.scatters import scatter
 from jaxreplay.base.types import DType, PyTree, Shape
 from jaxreplay.storage.bits import from_bits, held_as, to_bits
 from jaxreplay.storage.layout import Layout
@@ -63,20 +64,20 @@ class Table(Node):
             if column.ndim > 1:
                 bits = bits.reshape(*line.shape, math.prod(bits.shape[line.ndim :]))
                 bits = jnp.pad(bits, [(0, 0)] * line.ndim + [(0, column.shape[1] - bits.shape[-1])])
-            return column.at[line].set(bits, mode="drop")
+            return scatter(column, line, bits)
 
         return self.replace(columns=jax.tree.map(put, values, self.columns, self.spec(), is_leaf=lambda x: x is None))
 
     def add(self, place: Place, values: jax.Array) -> Self:
         """Adds to a table of one number a row. Unlike a read and then a write, this is always in place."""
-        return self.replace(columns=self.columns.at[self.line(place)].add(values, mode="drop"))
+        return self.replace(columns=scatter(self.columns, self.line(place), values, how="add"))
 
     def read(self, place: Place) -> PyTree:
         # Without the barrier XLA redoes the index arithmetic for each element of each row.
-        line = jax.lax.optimization_barrier(self.line(place))
+        line = jax.lax.optimization_barrier(self.line(place, otherwise=0))
 
         def take(column: jax.Array, spec: jax.ShapeDtypeStruct) -> jax.Array:
-            bits, shape = column.at[line].get(mode="clip"), held_as(spec).shape
+            bits, shape = column.at[line].get(mode="promise_in_bounds"), held_as(spec).shape
             if column.ndim > 1:
                 bits = bits[..., : math.prod(shape)].reshape(line.shape + shape)
             return from_bits(bits, spec.dtype)
@@ -91,10 +92,10 @@ class Table(Node):
         """A table of this kind for which `in_order` gives `values`. It needs none of this one's columns."""
         return self.empty(ring, self.spec(), self.layout).write(ring.in_order(0, ring.rows), values)
 
-    def line(self, place: Place) -> jax.Array:
-        """Where not valid, one past the end: a write there is dropped, and a read is clipped to the zeros."""
+    def line(self, place: Place, otherwise: int = 1) -> jax.Array:
+        """Where not valid, `otherwise` lines after that of zeros: by default past the end, where a write is dropped."""
         index = self.layout.index(place, self.num_envs, self.rows)
-        return jnp.where(place.valid, index, self.num_envs * self.rows + 1).astype(jnp.uint32)
+        return jnp.where(place.valid, index, self.num_envs * self.rows + otherwise).astype(jnp.uint32)
 
 
 class Held(NamedTuple):

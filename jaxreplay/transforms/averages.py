@@ -7,25 +7,29 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.node import Node, check_made_with, check_state
-from jaxreplay.base.numerics import widen
+from jaxreplay.base.numerics import count_true, widen
+from jaxreplay.base.scatters import scatter
 from jaxreplay.base.settings import Scalar, Settings, check_number, check_size, compiled
+from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import ArrayLike, AxisName, PyTree, Shape
 from jaxreplay.base.validation import float_spec, leading_shape, validate, validate_batch
-from jaxreplay.transforms.moments import Sum, map_nodes
+from jaxreplay.transforms.moments import Sum, as_counts, map_nodes, map_parts, split_finite
 
 
 class ExpWeightedAverageState(Node):
     """The state of a `RunningExpWeightedAverage`."""
 
     means: PyTree  # the first value's structure, with a Sum [*S] for each leaf
+    dropped: PyTree  # likewise
 
 
 class AveragedWindowState(Node):
     """The state of a `RunningAveragedWindow`."""
 
-    rows: PyTree  # [window, *S], a ring that is 0 where unwritten
-    cursor: jax.Array  # [], the next row to write
-    size: jax.Array  # [], how many rows are written
+    rows: PyTree  # [*S, window], for each element a ring that is 0 where unwritten
+    cursor: PyTree  # [*S], the next place to write
+    size: PyTree  # [*S], how many places are written
+    dropped: PyTree  # a Sum [*S] for each leaf
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +52,9 @@ class RunningExpWeightedAverage(Settings, leaves=("rate",)):
         check_number("rate", self.rate, 0, 1, ends="(]")
 
     def init(self, first_value: PyTree) -> ExpWeightedAverageState:
-        """A state whose mean is `first_value`: one item, without batch axes."""
-        return ExpWeightedAverageState(jax.tree.map(Sum.of, _float_copy("first_value", first_value)))
+        """A state whose mean is `first_value`: one item, without batch axes. What is not finite starts at 0."""
+        first, dropped = _finite_copy(first_value)
+        return ExpWeightedAverageState(jax.tree.map(Sum.of, first), dropped)
 
     def update(
         self, state: ExpWeightedAverageState, x: PyTree, *, mask: ArrayLike | None = None, axis_name: AxisName = None
@@ -64,20 +69,27 @@ class RunningExpWeightedAverage(Settings, leaves=("rate",)):
         check_state(state, ExpWeightedAverageState)
         return map_nodes(lambda mean: mean.value, state.means)
 
+    def dropped(self, state: ExpWeightedAverageState) -> PyTree:
+        """As `RunningStandardization.dropped`."""
+        check_state(state, ExpWeightedAverageState)
+        return as_counts(state.dropped)
+
     @compiled
     def _update(
         self, state: ExpWeightedAverageState, x: PyTree, mask: jax.Array | None, *, axis_name: AxisName
     ) -> ExpWeightedAverageState:
-        rows, mask, later = _in_order(x, leading_shape("x", x, self.mean(state)), mask, axis_name)
+        rows, mask = _in_order(x, leading_shape("x", x, self.mean(state)), mask, axis_name)
 
-        def average(rows: jax.Array, mean: Sum) -> Sum:
-            rate = jnp.asarray(self.rate, rows.dtype)
+        def average(rows: jax.Array, mean: Sum, dropped: Sum) -> tuple[Sum, Sum]:
+            rate, gaps = jnp.asarray(self.rate, rows.dtype), mean.distance_to(jnp.where(widen(mask, rows), rows, 0))
+            counted, spoiled = split_finite(gaps, mask)
+            later = _later(counted).astype(rate.dtype)
             # (1 - rate) ** later, without rounding a small rate away.
-            kept = jnp.exp(jax.scipy.special.xlog1py(later.astype(rate.dtype), -rate))
-            gaps = jnp.where(widen(mask, rows), mean.distance_to(rows), 0)
-            return mean.add((widen(rate * kept, rows) * gaps).sum(0))
+            kept = jnp.exp(later * jnp.log1p(-jnp.where(later > 0, rate, 0)))
+            change = (rate * kept * jnp.where(counted, gaps, 0)).sum(0)
+            return mean.add(change), dropped.add(count_true(spoiled).astype(rate.dtype))
 
-        return ExpWeightedAverageState(jax.tree.map(average, rows, state.means))
+        return ExpWeightedAverageState(*map_parts(average, 2, rows, state.means, state.dropped))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,12 +113,15 @@ class RunningAveragedWindow(Settings):
         check_size("window", self.window)
 
     def init(self, first_value: PyTree) -> AveragedWindowState:
-        """A state that holds one row, `first_value`: one item, without batch axes."""
-        rows = jax.tree.map(
-            lambda leaf: jnp.zeros((self.window, *leaf.shape), leaf.dtype).at[0].set(leaf),
-            _float_copy("first_value", first_value),
-        )
-        return AveragedWindowState(rows, jnp.int32(1 % self.window), jnp.int32(1))
+        """A state that holds one row, `first_value`: one item, without batch axes. What is not finite is left out."""
+        first, dropped = _finite_copy(first_value)
+
+        def start(leaf: jax.Array, dropped: Sum) -> tuple[jax.Array, ...]:
+            size = 1 - dropped.as_count()
+            return jnp.zeros((*leaf.shape, self.window), leaf.dtype).at[..., 0].set(leaf), size % self.window, size
+
+        rows, cursor, size = map_parts(start, 3, first, dropped)
+        return AveragedWindowState(rows, cursor, size, dropped)
 
     def update(
         self, state: AveragedWindowState, x: PyTree, *, mask: ArrayLike | None = None, axis_name: AxisName = None
@@ -117,38 +132,56 @@ class RunningAveragedWindow(Settings):
     def mean(self, state: AveragedWindowState) -> PyTree:
         """The average, shaped like the first value."""
         self._row_spec(state)
-        return jax.tree.map(lambda rows: rows.sum(0) / state.size.astype(rows.dtype), state.rows)
+        return jax.tree.map(lambda rows, n: rows.sum(-1) / jnp.maximum(n, 1).astype(rows.dtype), state.rows, state.size)
+
+    def dropped(self, state: AveragedWindowState) -> PyTree:
+        """As `RunningStandardization.dropped`. Such a value pushes none out of the window."""
+        self._row_spec(state)
+        return as_counts(state.dropped)
 
     def _row_spec(self, state: AveragedWindowState) -> PyTree:
         check_state(state, AveragedWindowState)
         for rows in jax.tree.leaves(state.rows):
-            stacked = rows.shape[: state.size.ndim + 1]
-            check_made_with("window", stacked if state.size.ndim else stacked[0], self.window)
-        return jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype), state.rows)
+            check_made_with("window", rows.shape[-1], self.window)
+        return jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape[:-1], rows.dtype), state.rows)
 
     @compiled
     def _update(
         self, state: AveragedWindowState, x: PyTree, mask: jax.Array | None, *, axis_name: AxisName
     ) -> AveragedWindowState:
         window = int(self.window)
-        rows, mask, later = _in_order(x, leading_shape("x", x, self._row_spec(state)), mask, axis_name)
-        added = mask.sum(dtype=jnp.int32)
-        cursor = (state.cursor + added) % window
-        # Rows that this batch itself pushes out are not written, so no slot is written twice.
-        slots = jnp.where(mask & (later < window), (cursor - 1 - later) % window, window)
-        rows = jax.tree.map(lambda ring, new: ring.at[slots].set(new, mode="drop"), state.rows, rows)
-        return AveragedWindowState(rows, cursor, jnp.minimum(state.size + added, window))
+        rows, mask = _in_order(x, leading_shape("x", x, self._row_spec(state)), mask, axis_name)
+
+        def push(new: jax.Array, ring: jax.Array, cursor: jax.Array, size: jax.Array, dropped: Sum) -> PyTree:
+            counted, spoiled = split_finite(new, mask)
+            added, later = count_true(counted), _later(counted)
+            cursor = (cursor + added) % window
+            # Values that this batch itself pushes out are not written, so no place is written twice.
+            places = jnp.where(counted & (later < window), (cursor[None] - 1 - later) % window, window)
+            ring = scatter(ring, (*jnp.indices(new.shape, jnp.int32)[1:], places), new)
+            return ring, cursor, jnp.minimum(size + added, window), dropped.add(count_true(spoiled).astype(new.dtype))
+
+        return AveragedWindowState(*map_parts(push, 4, rows, state.rows, state.cursor, state.size, state.dropped))
 
 
-def _float_copy(name: str, value: PyTree) -> PyTree:
-    """A copy, so that donating the state leaves the caller's array alone."""
-    return jax.tree.map(jnp.array, validate(name, value, float_spec(name, value)))
+def _finite_copy(first_value: PyTree) -> PyTree:
+    """The value with 0 for what is not finite, and the count of that. Donating a copy leaves the caller's alone."""
+
+    def split(leaf: jax.Array) -> tuple[jax.Array, Sum]:
+        finite = jnp.isfinite(leaf)
+        return jnp.where(finite, leaf, 0), Sum.of((~finite).astype(leaf.dtype))
+
+    return map_parts(split, 2, validate("first_value", first_value, float_spec("first_value", first_value)))
 
 
-def _in_order(
-    x: PyTree, leading: Shape, mask: jax.Array | None, axis_name: AxisName
-) -> tuple[PyTree, jax.Array, jax.Array]:
-    """All devices' rows `[N, *S]`, their mask `[N]`, and how many unmasked rows follow each `[N]`."""
+def _later(counted: jax.Array) -> jax.Array:
+    """For each value of `[N, *S]`, how many counted ones follow it."""
+    ones = counted.astype(jnp.int32)
+    return jax.lax.cumsum(ones, reverse=True) - ones
+
+
+def _in_order(x: PyTree, leading: Shape, mask: jax.Array | None, axis_name: AxisName) -> tuple[PyTree, jax.Array]:
+    """All devices' rows `[N, *S]`, and their mask `[N]`."""
 
     def flatten(leaf: jax.Array) -> jax.Array:
         item = leaf.shape[len(leading) :]
@@ -160,5 +193,6 @@ def _in_order(
         rows: jax.Array = jax.lax.psum(spread, axis_name)
         return rows.reshape(devices * math.prod(leading), *item)
 
+    x, mask = gathered((x, mask))
     counted = flatten(jnp.ones(leading, jnp.int32) if mask is None else mask.astype(jnp.int32))
-    return jax.tree.map(flatten, x), counted > 0, jax.lax.cumsum(counted, reverse=True) - counted
+    return jax.tree.map(flatten, x), counted > 0

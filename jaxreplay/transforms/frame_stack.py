@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxreplay.base.node import Node, check_made_with, check_state
 from jaxreplay.base.settings import Settings, check_choice, check_size, compiled
+from jaxreplay.base.sharding import gathered, is_split
 from jaxreplay.base.types import ArrayLike, Padding, PyTree
 from jaxreplay.base.validation import spec_of, validate, validate_flags
 
@@ -70,6 +71,7 @@ class FrameStack(Settings):
 @compiled
 def _push(state: FrameStackState, obs: PyTree, reset: jax.Array, *, padding: Padding) -> FrameStackState:
     def push(frames: jax.Array, frame: jax.Array) -> jax.Array:
+        frame = frame if is_split(frames) else gathered(frame)
         before_start = frame[None] if padding == "edge" else jnp.zeros_like(frames[1:])
         return jnp.concatenate([jnp.where(reset, before_start, frames[1:]), frame[None]])
 

@@ -1,6 +1,5 @@
 """Running sums and moments that keep moving however many samples they hold."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxreplay.base.node import Node
 from jaxreplay.base.numerics import select, widen
-from jaxreplay.base.settings import Scalar
+from jaxreplay.base.settings import Scalar, compiled
 from jaxreplay.base.types import AxisName, DType, PyTree, Shape
 
 
@@ -39,6 +38,12 @@ class Sum(Node):
         high, error = _two_sum(self.high, term)
         return Sum(*_two_sum(high, error + self.low))
 
+    def as_count(self) -> jax.Array:
+        """A sum of whole numbers as int32, stopping at its largest value."""
+        fits = self.high < 2.0**31
+        high, low = (jnp.where(fits, part, 0).astype(jnp.int32) for part in (self.high, self.low))
+        return jnp.where(fits, high + low, 2**31 - 1)
+
     def distance_to(self, x: jax.Array) -> jax.Array:
         """`x - self`, for `x` with any leading axes."""
         return (x - jnp.broadcast_to(self.high, x.shape)) - jnp.broadcast_to(self.low, x.shape)
@@ -47,7 +52,7 @@ class Sum(Node):
 class Moments(Node):
     """The count, mean and sum of squared deviations of some samples, elementwise."""
 
-    count: Sum  # [], or the leading axes of S in states that vmap has stacked
+    count: Sum  # [*S]
     mean: Sum  # [*S]
     squares: Sum  # [*S]
 
@@ -55,22 +60,17 @@ class Moments(Node):
     def prior(cls, like: Any, count: Scalar) -> "Moments":
         """As after `count` samples of mean 0 and variance 1."""
         # Copies, as a state that shared the caller's `count` would take it along when donated.
-        counts = jnp.array(count, like.dtype)
-        squares = jnp.array(jnp.broadcast_to(counts, like.shape))
+        counts, squares = (jnp.array(jnp.full(like.shape, jnp.asarray(count, like.dtype))) for _ in range(2))
         return cls(Sum.of(counts), Sum.zeros(like.shape, like.dtype), Sum.of(squares))
 
     @classmethod
-    def of(cls, x: jax.Array, leading: Shape, mask: jax.Array | None = None, axis_name: AxisName = None) -> "Moments":
-        """The moments of `x` `[*leading, *S]` where `mask` `[*leading]` is true, over all devices."""
-
-        def pool(value: jax.Array) -> jax.Array:
-            return value if axis_name is None else jax.lax.psum(value, axis_name)
+    def of(cls, x: jax.Array, axes: int, counted: jax.Array, axis_name: AxisName = None) -> "Moments":
+        """Over the leading `axes` and all devices, the moments of the values of `x` that are `counted`."""
 
         def total(terms: jax.Array) -> jax.Array:
-            kept = terms if mask is None else jnp.where(widen(mask, terms), terms, 0)
-            return pool(kept.sum(tuple(range(len(leading)))))
+            return _total(jnp.where(counted, terms, 0), axes, axis_name)
 
-        count = pool(jnp.asarray(float(math.prod(leading)) if mask is None else mask.sum(), x.dtype))
+        x, count = jnp.where(counted, x, 0), _total(counted, axes, axis_name).astype(x.dtype)
         divisor = jnp.maximum(count, 1)
         # The second pass takes out the first one's rounding, so a constant feature gets its exact mean.
         mean = Sum.of(total(x) / divisor)
@@ -79,7 +79,7 @@ class Moments(Node):
 
     def merge(self, batch: "Moments", min_rate: Scalar = 0.0) -> "Moments":
         """These samples and those of `batch` together; the mean moves by at least `min_rate` of the gap."""
-        earlier, added = widen(self.count.value, self.mean.high), batch.count.value
+        earlier, added = self.count.value, batch.count.value
         share = added / jnp.maximum(earlier + added, 1)
         rate = jnp.where(added > 0, jnp.maximum(share, jnp.asarray(min_rate, share.dtype)), 0)
         gap = self.mean.distance_to(batch.mean.high) + batch.mean.low
@@ -91,13 +91,61 @@ class Moments(Node):
     @property
     def variance(self) -> jax.Array:
         """The population variance, and 1 without samples."""
-        count = widen(self.count.value, self.squares.high)
+        count = self.count.value
         return jnp.where(count > 0, self.squares.value / jnp.where(count > 0, count, 1), 1)
+
+
+def split_finite(x: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """Of the values in the rows that `mask` selects, which are finite and which are not."""
+    finite = jnp.isfinite(x)
+    return (finite, ~finite) if mask is None else (widen(mask, x) & finite, widen(mask, x) & ~finite)
+
+
+def take_in(
+    moments: Moments,
+    dropped: Sum,
+    x: jax.Array,
+    mask: jax.Array | None,
+    min_rate: Scalar = 0.0,
+    axis_name: AxisName = None,
+) -> tuple[Moments, Sum]:
+    """The moments with the finite values of `x` `[*B, *S]`, and the count of all values that were left out.
+
+    A simulation that blows up also gives finite values whose squares are not. There the whole batch is left out.
+    """
+    axes, (counted, spoiled) = x.ndim - dropped.high.ndim, split_finite(x, mask)
+    batch = Moments.of(x, axes, counted, axis_name)
+    merged = moments.merge(batch, min_rate)
+    fits = jnp.isfinite(merged.mean.value) & jnp.isfinite(merged.squares.value)
+    left_out = _total(spoiled, axes, axis_name).astype(x.dtype) + jnp.where(fits, 0, batch.count.value)
+    return select(fits, merged, moments), dropped.add(left_out)
+
+
+def zeros_for(like: PyTree) -> PyTree:
+    """A `Sum` of 0 for each leaf."""
+    return jax.tree.map(lambda leaf: Sum.zeros(leaf.shape, leaf.dtype), like)
+
+
+@compiled
+def as_counts(sums: PyTree) -> PyTree:
+    return map_nodes(Sum.as_count, sums)
+
+
+def map_parts(function: Callable[..., tuple[PyTree, ...]], parts: int, data: PyTree, *rest: PyTree) -> PyTree:
+    """`jax.tree.map` over the leaves of `data`, for a function with several results: a pytree of each."""
+    structure = jax.tree.structure(data)
+    results = list(map(function, *(structure.flatten_up_to(tree) for tree in (data, *rest))))  # type: ignore[attr-defined]
+    return [jax.tree.unflatten(structure, [result[i] for result in results]) for i in range(parts)]
 
 
 def map_nodes(function: Callable[[Any], Any], tree: PyTree) -> PyTree:
     """`jax.tree.map` over the `Moments` or `Sum`s of a pytree."""
     return jax.tree.map(function, tree, is_leaf=lambda node: isinstance(node, Moments | Sum))
+
+
+def _total(terms: jax.Array, axes: int, axis_name: AxisName) -> jax.Array:
+    total = terms.sum(tuple(range(axes)))
+    return total if axis_name is None else jax.lax.psum(total, axis_name)
 
 
 def _two_sum(a: jax.Array, b: Scalar) -> tuple[jax.Array, jax.Array]:

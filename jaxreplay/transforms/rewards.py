@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jaxreplay.base.node import Node, check_made_with, check_state
 from jaxreplay.base.numerics import saturating_add, select
 from jaxreplay.base.settings import Scalar, Settings, check_number, compiled, env_shape
+from jaxreplay.base.sharding import gathered, is_split
 from jaxreplay.base.types import ArrayLike, Shape
 from jaxreplay.base.validation import as_array, float_spec, leading_shape, validate, validate_array, validate_flags
-from jaxreplay.transforms.moments import Moments, Sum
+from jaxreplay.transforms.moments import Moments, Sum, as_counts, split_finite, take_in, zeros_for
 from jaxreplay.transforms.normalizers import scale_down, standard_scaling
 
 
@@ -20,6 +21,7 @@ class RewardNormalizerState(Node):
 
     returns: jax.Array  # [*E, *R], each open episode's rewards, the older ones discounted
     moments: Moments  # [*R], of those returns
+    dropped: Sum  # [*R]
 
 
 class EpisodeStats(Node):
@@ -42,6 +44,7 @@ class EpisodeTrackerState(Node):
     total: Sum  # [*E, *R], of each open episode
     length: jax.Array  # [*E], likewise
     finished: EpisodeStats
+    dropped: Sum  # [*E, *R]
 
 
 class RewardStream(Settings):
@@ -66,6 +69,8 @@ class RewardStream(Settings):
         """Checks a step for a state whose rewards are `like`, of environments `envs`."""
         check_made_with("num_envs", envs[0] if len(envs) == 1 else envs or None, self.num_envs)
         remedy = f"It has one reward like init's example for each environment, and num_envs is {self.num_envs}."
+        if not is_split(like):
+            rewards, done, mask = gathered((rewards, done, mask))
         rewards = validate_array("rewards", rewards, like.shape, like.dtype, remedy)
         return (
             rewards,
@@ -113,12 +118,12 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
         """A state that has seen nothing. `example_reward` `[*R]` is that of ONE environment."""
         like = self._reward_spec(example_reward)
         returns = jnp.zeros((*self._env_shape, *like.shape), like.dtype)
-        return RewardNormalizerState(returns, Moments.prior(like, self.prior_count))
+        return RewardNormalizerState(returns, Moments.prior(like, self.prior_count), zeros_for(like))
 
     def update(
         self, state: RewardNormalizerState, rewards: ArrayLike, *, done: ArrayLike, mask: ArrayLike | None = None
     ) -> RewardNormalizerState:
-        """Takes in one step.
+        """Takes in one step. A reward that is NaN or infinite counts as 0 in later returns, and in `dropped`.
 
         Args:
             state: What `init` or an earlier update returned.
@@ -136,14 +141,22 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
         rewards, like = as_array("rewards", rewards), state.moments.mean.high
         return self._normalize(state, validate("rewards", rewards, like, leading_shape("rewards", rewards, like)))
 
+    def dropped(self, state: RewardNormalizerState) -> jax.Array:
+        """`[*R]` int32: how many returns were left out because they, or their variance, were not finite."""
+        check_state(state, RewardNormalizerState)
+        counts: jax.Array = as_counts(state.dropped)
+        return counts
+
     @compiled
     def _update(
         self, state: RewardNormalizerState, rewards: jax.Array, done: jax.Array, mask: jax.Array | None
     ) -> RewardNormalizerState:
-        returns = jnp.asarray(self.gamma, rewards.dtype) * state.returns + rewards
-        moments = state.moments.merge(Moments.of(returns, self._env_shape, mask))
-        returns = _restart(done, returns)
-        return RewardNormalizerState(returns if mask is None else select(mask, returns, state.returns), moments)
+        earlier = jnp.asarray(self.gamma, rewards.dtype) * state.returns
+        returns = earlier + (rewards if mask is None else select(mask, rewards, 0))
+        moments, dropped = take_in(state.moments, state.dropped, returns, mask)
+        returns = _restart(done, jnp.where(jnp.isfinite(returns), returns, earlier))
+        returns = returns if mask is None else select(mask, returns, state.returns)
+        return RewardNormalizerState(returns, moments, dropped)
 
     @compiled
     def _normalize(self, state: RewardNormalizerState, rewards: jax.Array) -> jax.Array:
@@ -176,7 +189,9 @@ class EpisodeTracker(RewardStream):
         like = self._reward_spec(example_reward)
         open_total, total = (jnp.zeros((*self._env_shape, *like.shape), like.dtype) for _ in range(2))
         open_length, length, count = (jnp.zeros(self._env_shape, int) for _ in range(3))
-        return EpisodeTrackerState(Sum.of(open_total), open_length, EpisodeStats(total, length, count))
+        return EpisodeTrackerState(
+            Sum.of(open_total), open_length, EpisodeStats(total, length, count), zeros_for(total)
+        )
 
     def update(
         self, state: EpisodeTrackerState, rewards: ArrayLike, *, done: ArrayLike, mask: ArrayLike | None = None
@@ -192,14 +207,22 @@ class EpisodeTracker(RewardStream):
         stats: EpisodeStats = jax.tree.map(jnp.array, state.finished)
         return stats
 
+    def dropped(self, state: EpisodeTrackerState) -> jax.Array:
+        """`[*E, *R]` int32: how many rewards were left out of the totals as not finite. Their steps still count."""
+        check_state(state, EpisodeTrackerState)
+        counts: jax.Array = as_counts(state.dropped)
+        return counts
+
 
 @compiled
 def _track(
     state: EpisodeTrackerState, rewards: jax.Array, done: jax.Array, mask: jax.Array | None
 ) -> EpisodeTrackerState:
-    total, length = state.total.add(rewards), saturating_add(state.length, 1)
+    counted, spoiled = split_finite(rewards, mask)
+    total, length = state.total.add(jnp.where(counted, rewards, 0)), saturating_add(state.length, 1)
     finished = select(done, EpisodeStats(total.value, length, saturating_add(state.finished.count, 1)), state.finished)
-    stepped = EpisodeTrackerState(_restart(done, total), _restart(done, length), finished)
+    dropped = state.dropped.add(spoiled.astype(rewards.dtype))
+    stepped = EpisodeTrackerState(_restart(done, total), _restart(done, length), finished, dropped)
     return stepped if mask is None else select(mask, stepped, state)
 
 

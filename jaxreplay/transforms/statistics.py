@@ -8,14 +8,15 @@ import jax.numpy as jnp
 from jaxreplay.base.node import Node, check_state
 from jaxreplay.base.settings import Scalar, Settings, check_number, compiled
 from jaxreplay.base.types import ArrayLike, AxisName, PyTree
-from jaxreplay.base.validation import float_spec, leading_shape, validate_batch
-from jaxreplay.transforms.moments import Moments, map_nodes
+from jaxreplay.base.validation import float_spec, validate_batch
+from jaxreplay.transforms.moments import Moments, Sum, as_counts, map_nodes, map_parts, take_in, zeros_for
 
 
 class StandardizationState(Node):
     """The state of a `RunningStandardization`, `StandardNormalizer` or `MinMaxNormalizer`."""
 
     moments: PyTree  # the example's structure, with Moments for each leaf
+    dropped: PyTree  # likewise, with a Sum [*S]
 
 
 class Standardizer(Settings, leaves=("min_rate", "prior_count")):
@@ -32,12 +33,13 @@ class Standardizer(Settings, leaves=("min_rate", "prior_count")):
     def init(self, example: PyTree) -> StandardizationState:
         """A state with mean 0 and standard deviation 1. `example` is one item, without batch axes."""
         like = float_spec("example", example)
-        return StandardizationState(jax.tree.map(lambda leaf: Moments.prior(leaf, self.prior_count), like))
+        moments = jax.tree.map(lambda leaf: Moments.prior(leaf, self.prior_count), like)
+        return StandardizationState(moments, zeros_for(like))
 
     def update(
         self, state: StandardizationState, x: PyTree, *, mask: ArrayLike | None = None, axis_name: AxisName = None
     ) -> StandardizationState:
-        """Takes in one item or a batch.
+        """Takes in one item or a batch. A NaN or infinity is left out of its own element, and counted in `dropped`.
 
         Args:
             state: What `init` or an earlier update returned.
@@ -47,16 +49,22 @@ class Standardizer(Settings, leaves=("min_rate", "prior_count")):
         """
         return self._update(state, *validate_batch(x, mask, means_of(state)), axis_name=axis_name)
 
+    def dropped(self, state: StandardizationState) -> PyTree:
+        """How many values of each element were left out as not finite: int32, shaped like the example.
+
+        If a batch would make an element's variance overflow, all its values of that element are left out too.
+        """
+        check_state(state, StandardizationState)
+        return as_counts(state.dropped)
+
     @compiled
     def _update(
         self, state: StandardizationState, x: PyTree, mask: jax.Array | None, *, axis_name: AxisName
     ) -> StandardizationState:
-        leading = leading_shape("x", x, means_of(state))
+        def update(leaf: jax.Array, moments: Moments, dropped: Sum) -> tuple[Moments, Sum]:
+            return take_in(moments, dropped, leaf, mask, self.min_rate, axis_name)
 
-        def merge(leaf: jax.Array, moments: Moments) -> Moments:
-            return moments.merge(Moments.of(leaf, leading, mask, axis_name), self.min_rate)
-
-        return StandardizationState(jax.tree.map(merge, x, state.moments))
+        return StandardizationState(*map_parts(update, 2, x, state.moments, state.dropped))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

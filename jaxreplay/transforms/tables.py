@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.base.node import Node, static
+from jaxreplay.base.scatters import scatter
 from jaxreplay.base.settings import check_size, is_concrete
+from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import PyTree, Shape
 from jaxreplay.base.validation import as_array
 
@@ -66,15 +68,17 @@ class Cells(Node):
         return Cells(tuple(jnp.pad(part, (1, 0), constant_values=-1) for part in parts), self.table_shape)
 
     def get(self, tables: PyTree) -> PyTree:
-        return jax.tree.map(lambda table: table.at[self._safe_index].get(mode="fill", fill_value=0), tables)
+        """Outside the table, any cell."""
+        nearest = tuple(jnp.minimum(i, size - 1) for i, size in zip(self._safe_index, self.table_shape, strict=True))
+        return jax.tree.map(lambda table: table[nearest], tables)
 
     def set(self, tables: PyTree, values: PyTree) -> PyTree:
         """Visits to one cell must bring equal values, as the order of their writes is undefined."""
-        return jax.tree.map(lambda table, new: table.at[self._safe_index].set(new, mode="drop"), tables, values)
+        return jax.tree.map(lambda table, new: scatter(table, self._safe_index, new), tables, values)
 
     def count(self, table: jax.Array) -> jax.Array:
         """Adds 1 for each visit."""
-        return table.at[self._safe_index].add(1, mode="drop")
+        return scatter(table, self._safe_index, 1, how="add")
 
     @property
     def _safe_index(self) -> tuple[jax.Array, ...]:
@@ -84,7 +88,7 @@ class Cells(Node):
 
 
 def _validate_axis(name: str, part: Any, size: int) -> Any:
-    part = as_array(name, part)
+    part = gathered(as_array(name, part))
     if not jnp.issubdtype(part.dtype, jnp.integer):
         raise TypeError(f"{name}: expected integers, got dtype {part.dtype}. Cast it with .astype(int).")
     if is_concrete(part):

@@ -9,11 +9,12 @@ import jax.numpy as jnp
 
 from jaxreplay.base.loops import repeat
 from jaxreplay.base.node import Node, check_made_with
-from jaxreplay.base.numerics import default_float
+from jaxreplay.base.numerics import default_float, select
 from jaxreplay.base.settings import Scalar, check_choice, check_number, check_size, compiled
+from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import ArrayLike, Shape
 from jaxreplay.base.validation import as_array, validate_array
-from jaxreplay.transforms.moments import Moments, Sum
+from jaxreplay.transforms.moments import Moments, Sum, as_counts
 from jaxreplay.transforms.parameters import TableParameter
 from jaxreplay.transforms.tables import Cells, Index
 
@@ -25,6 +26,7 @@ class VarianceParameterState(Node):
     targets: Any  # the mean and squared deviations of all, two Sums [*shape], or the latest [*shape, window]
     weight: jax.Array  # [*shape], the share of the targets' variance that is in the learned estimate
     latest: jax.Array  # [*shape], the last value, before clipping
+    dropped: Sum  # [*shape]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,12 +93,14 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
             return jnp.zeros((*self.shape, *trailing), default_float())
 
         targets = (Sum.of(zeros()), Sum.of(zeros())) if self.window is None else zeros(self.window)
-        return VarianceParameterState(Sum.of(zeros()), targets, zeros(), zeros())
+        return VarianceParameterState(Sum.of(zeros()), targets, zeros(), zeros(), Sum.of(zeros()))
 
     def update(
         self, state: VarianceParameterState, index: Index = (), *, target: ArrayLike, factor: ArrayLike = 1.0
     ) -> VarianceParameterState:
         """Records a target for each cell that `index` names, one visit after another in row-major order.
+
+        A visit whose target or factor is NaN or infinite is left out, and counted in `dropped`.
 
         Args:
             state: What `init` or an earlier update returned.
@@ -111,7 +115,7 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
         target = validate_array("target", target, cells.shape, dtype)
         factor = as_array("factor", factor)
         factor = validate_array("factor", factor, cells.shape if factor.shape else (), dtype)
-        return self._update(state, cells, target, factor)
+        return self._update(state, cells, *gathered((target, factor)))
 
     def step(
         self, state: VarianceParameterState, index: Index = (), *, target: ArrayLike, factor: ArrayLike = 1.0
@@ -119,6 +123,12 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
         """`update`, then `read`: the new state and the values `[*V]`."""
         state = self.update(state, index, target=target, factor=factor)
         return state, self.read(state, index)
+
+    def dropped(self, state: VarianceParameterState) -> jax.Array:
+        """`[*shape]` int32: how many visits to each cell were left out because they would not leave it finite."""
+        self._check(state)
+        counts: jax.Array = as_counts(state.dropped)
+        return counts
 
     @compiled
     def _update(
@@ -139,26 +149,30 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
         def visit(i: jax.Array, carry: Any) -> Any:
             table, cell = carry
             table = cell_at(i).set(table, cast._visit(cell, *(x[i] for x in inputs)))
-            return table, cell_at(i + 1).get(table)
+            return table, cell_at(jnp.minimum(i + 1, target.size)).get(table)
 
         blank = jax.tree.map(jnp.zeros_like, cell_at(0).get(state))
         return repeat(target.size + 1, visit, (state, blank), (cast, cells, inputs))[0]
 
     def _visit(self, cell: VarianceParameterState, target: jax.Array, factor: jax.Array) -> Any:
         """The state of one cell after one more target."""
-        earlier = cell.visits.value
+        earlier, finite = cell.visits.value, jnp.isfinite(target) & jnp.isfinite(factor)
+        target, factor = jnp.where(finite, target, 0), jnp.where(finite, factor, 0)
         if self.window is None:
             moments = Moments(cell.visits, *cell.targets)
             variance = moments.squares.value / jnp.maximum(earlier - 1, 1)
-            moments = moments.merge(Moments.of(target, ()))
+            moments = moments.merge(Moments.of(target, 0, finite))
             targets: Any = (moments.mean, moments.squares)
         else:
             held = jnp.arange(self.window, dtype=earlier.dtype) < earlier
-            variance = Moments.of(cell.targets, held.shape, held).variance
+            variance = Moments.of(cell.targets, 1, held).variance
             targets = jnp.concatenate([target[None], cell.targets[:-1]])
+            finite &= jnp.isfinite(Moments.of(targets, 1, jnp.ones_like(held)).variance)
         value = jnp.where(earlier < 2, self.value, self._squash(variance * cell.weight / self.tol))
         weight = (1 - factor * value) ** 2 * cell.weight + (factor * value) ** 2
-        return VarianceParameterState(cell.visits.add(1), targets, weight, value)
+        visited = VarianceParameterState(cell.visits.add(1), targets, weight, value, cell.dropped)
+        fits = jnp.stack([finite, *(jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(visited))]).all()
+        return select(fits, visited, cell.replace(dropped=cell.dropped.add(1)))
 
     def _squash(self, x: jax.Array) -> jax.Array:
         if self.exponential:

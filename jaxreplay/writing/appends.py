@@ -2,11 +2,11 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxreplay.base.loops import repeat
 from jaxreplay.base.numerics import steps_since_end
 from jaxreplay.base.settings import compiled, is_concrete
+from jaxreplay.base.sharding import gathered
 from jaxreplay.base.step import Transition, validate_steps
 from jaxreplay.base.types import ArrayLike, PyTree, Shape
 from jaxreplay.base.validation import leading_shape, validate, validate_array, validate_mask
@@ -18,22 +18,22 @@ from jaxreplay.writing.write import Write
 
 def add(state: BufferState, data: PyTree, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool) -> Write:
     """One step of each environment, or with `many` a leading axis of them. Entries take any leading axes."""
-    store = state.store
+    store, (data, mask, priorities) = state.store, gathered((data, mask, priorities))
     if isinstance(store, Steps):
         data, leading = validate_steps(data, store.spec(), state.env_shape, many)
     else:
         leading = leading_shape("data", data, store.spec())
         data = validate("data", data, store.spec(), leading)
     stepped = validate_mask(mask, leading)
-    priorities = np.full(leading, np.nan, np.float32) if priorities is None else priorities
-    priorities = validate_array("priorities", priorities, leading, jnp.float32)
+    if priorities is not None:
+        priorities = validate_array("priorities", priorities, leading, jnp.float32)
     if isinstance(store, Steps) and store.limit is not None:
         _refuse_splits(store.position, store.limit, data, stepped)
     return Write(_append, (data, stepped, priorities))
 
 
 def end_episodes(envs: Shape, mask: ArrayLike | None) -> Write:
-    return Write(_end_episodes, (validate_mask(mask, envs),))
+    return Write(_end_episodes, (validate_mask(gathered(mask), envs),))
 
 
 def clear() -> Write:
@@ -56,7 +56,7 @@ def _overruns(position: jax.Array, *flags: jax.Array, limit: int) -> jax.Array:
 
 
 @compiled
-def _append(state: BufferState, data: PyTree, mask: jax.Array, priorities: jax.Array) -> BufferState:
+def _append(state: BufferState, data: PyTree, mask: jax.Array, priorities: jax.Array | None) -> BufferState:
     """Adds steps with the leading axes of `mask`, in as few vectorized writes as the capacity allows."""
     ring = state.store.ring
     steps = mask.size // ring.num_envs
@@ -79,7 +79,7 @@ def _append(state: BufferState, data: PyTree, mask: jax.Array, priorities: jax.A
     return repeat(chunks, append, state, inputs)
 
 
-def _append_chunk(state: BufferState, data: PyTree, mask: jax.Array, priorities: jax.Array) -> BufferState:
+def _append_chunk(state: BufferState, data: PyTree, mask: jax.Array, priorities: jax.Array | None) -> BufferState:
     store, ends = state.store.write(data, mask)
     return _with_store(state, store, mask, ends, priorities)
 
@@ -87,12 +87,11 @@ def _append_chunk(state: BufferState, data: PyTree, mask: jax.Array, priorities:
 @compiled
 def _end_episodes(state: BufferState, mask: jax.Array) -> BufferState:
     ends = mask.reshape(1, -1)
-    no_priorities = jnp.full(ends.shape, jnp.nan, jnp.float32)
-    return _with_store(state, state.steps.end_episodes(ends[0]), jnp.zeros_like(ends), ends, no_priorities)
+    return _with_store(state, state.steps.end_episodes(ends[0]), jnp.zeros_like(ends), ends, None)
 
 
 def _with_store(
-    state: BufferState, store: Entries | Steps, mask: jax.Array, ends: jax.Array, priorities: jax.Array
+    state: BufferState, store: Entries | Steps, mask: jax.Array, ends: jax.Array, priorities: jax.Array | None
 ) -> BufferState:
     """Brings the items and then the sampler up to date with a store that has taken `[T, E]` steps."""
     items, change = state.items.advance(state.store.ring, store.ring, mask, ends, len(mask) * store.room_per_step)

@@ -8,6 +8,7 @@ from jaxreplay.base.indices import validate_index
 from jaxreplay.base.loops import read_first
 from jaxreplay.base.numerics import first_of_equals
 from jaxreplay.base.settings import compiled, is_concrete
+from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import ArrayLike, PyTree
 from jaxreplay.base.validation import validate, validate_mask
 from jaxreplay.states.kinds import RolloutState
@@ -38,7 +39,7 @@ def clear() -> Write:
 
 
 def _prepare(cells: Cells, data: PyTree, step: PyTree, env: PyTree, mask: PyTree) -> Write:
-    data = validate("data", data, cells.spec(), mask.shape)
+    data, mask = gathered((validate("data", data, cells.spec(), mask.shape), mask))
     if is_concrete(cells, step, env, mask) and is_concrete(found := _find(cells, step, env, mask)):
         step_of, env_of, _, refused = jax.device_get(found)
         if refused.any():

@@ -7,6 +7,7 @@ import numpy as np
 from jaxreplay.base.indices import validate_ids, validate_offsets
 from jaxreplay.base.numerics import first_of_equals, widen
 from jaxreplay.base.settings import compiled
+from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import ArrayLike, PyTree
 from jaxreplay.base.validation import as_array, validate_array, validate_mask, validate_part
 from jaxreplay.reading.around import at_offsets
@@ -21,14 +22,14 @@ _ONE_EACH = "Give one for each id, or with offsets one for each step that they n
 
 def update_priorities(state: BufferState, ids: ArrayLike, priorities: ArrayLike) -> Write:
     named = validate_ids(ids)
-    priorities = validate_array("priorities", priorities, named.shape, jnp.float32)
+    priorities = validate_array("priorities", gathered(priorities), named.shape, jnp.float32)
     return Write(_update, (named, priorities)) if named.size and isinstance(state.sampler, Priorities) else NOTHING
 
 
 def overwrite_entries(state: BufferState, ids: ArrayLike, data: PyTree, mask: ArrayLike | None) -> Write:
     named = validate_ids(ids)
     data = validate_part("data", data, state.store.spec(), named.shape, _ONE_EACH)
-    return Write(_overwrite_entries, (named, data, validate_mask(mask, named.shape)))
+    return Write(_overwrite_entries, gathered((named, data, validate_mask(mask, named.shape))))
 
 
 def overwrite_steps(
@@ -46,7 +47,8 @@ def overwrite_steps(
     given = {"action": action, "reward": None if reward is None else as_array("reward", reward), "extras": extras}
     fields = {name: validate_part(name, given[name], getattr(spec, name), at.shape, _ONE_EACH) for name in given}
     by_row = mask is not None and as_array("mask", mask).shape == named.shape
-    return Write(_overwrite_steps, (named, at, fields, validate_mask(mask, named.shape if by_row else at.shape)))
+    mask = validate_mask(mask, named.shape if by_row else at.shape)
+    return Write(_overwrite_steps, gathered((named, at, fields, mask)))
 
 
 @compiled

@@ -7,6 +7,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxreplay as jxr
 from jaxreplay.storage import layout
@@ -33,6 +34,12 @@ def laid_out(name):
         patch = mock.patch.object(jax, "default_backend", return_value=name)
     with patch:
         yield
+
+
+def slow_but(quick, cases):
+    """Parameters, of which all but the `quick` ones are left to `make test-slow`."""
+    values = [case if isinstance(case, tuple) else (case,) for case in cases]
+    return [pytest.param(*v, marks=[pytest.mark.slow] * (c not in quick)) for c, v in zip(cases, values, strict=True)]
 
 
 def steps(obs, *, reward=None, next_obs=None, terminated=None, truncated=None):

@@ -11,7 +11,7 @@ import pytest
 import jaxreplay as jxr
 from jaxreplay.storage.ring import Ring
 from tests.buffers.model import Step, StreamModel
-from tests.buffers.support import laid_out
+from tests.buffers.support import laid_out, slow_but
 
 EXAMPLE = jxr.Transition(0.0, 0, 0.0, 0.0, terminated=False, truncated=False, extras=0)
 HISTORY = jxr.Prioritized(alpha=0.5, beta=0.7, epsilon=0.25)
@@ -243,7 +243,10 @@ class Run:
 
 @pytest.mark.parametrize(
     ("name", "layout"),
-    [*((name, None) for name in BUFFERS), ("rainbow", "tpu"), ("episode", "tpu"), ("pad-strided", "time-major")],
+    slow_but(
+        [("rainbow", "tpu"), ("n-step-signed", None), ("pad-strided", None), ("cross", None), ("episode", None)],
+        [*((name, None) for name in BUFFERS), ("rainbow", "tpu"), ("episode", "tpu"), ("pad-strided", "time-major")],
+    ),
 )
 def test_streams_match_the_model(name, layout):
     run = Run(BUFFERS[name], layout)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
-from tests.buffers.support import KEY, assert_same
+from tests.buffers.support import KEY, assert_same, slow_but
 
 E, T = 2, 6
 KINDS = {
@@ -40,9 +40,9 @@ STEPS = [jax.tree.map(lambda leaf, t=t: leaf[t], DATA) for t in range(T)]
 every_buffer = pytest.mark.parametrize("buffer", BUFFERS.values(), ids=BUFFERS)
 
 
-def learn(buffer, state, step, key=KEY):
+def learn(buffer, state, step, key=KEY, mask=None):
     """One step of a training loop. Needs an item to be on offer after the add."""
-    state = buffer.add(state, step)
+    state = buffer.add(state, step, mask=mask)
     batch = buffer.sample(state, key, 4)
     state = buffer.update_priorities(state, batch.ids, batch.data.reward.reshape(4, -1).sum(1))
     return state, batch
@@ -59,8 +59,9 @@ def types(tree):
     return jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype, leaf.weak_type), tree)
 
 
-@every_buffer
-def test_eager_jit_vmap_and_scan_agree(buffer, x64):
+@pytest.mark.parametrize("name", slow_but(["item-Uniform", "transition-Prioritized"], BUFFERS))
+def test_eager_jit_vmap_and_scan_agree(name, x64):
+    buffer = BUFFERS[name]
     state, batches = warm(buffer), []
     assert not any(leaf.weak_type for leaf in jax.tree.leaves(buffer.init(EXAMPLE)))
     for step in STEPS[3:]:

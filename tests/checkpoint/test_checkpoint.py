@@ -70,6 +70,7 @@ print([np.asarray(leaf).tobytes().hex() for leaf in jax.tree.leaves(train(run)[:
 """
 
 
+@pytest.mark.slow
 def test_a_run_resumed_in_a_new_process_is_bit_identical(tmp_path):
     unbroken, resumed = python(RUN, tmp_path, "start"), python(RUN, tmp_path, "resume")
     assert unbroken.returncode == resumed.returncode == 0, unbroken.stderr + resumed.stderr
@@ -167,7 +168,7 @@ def test_a_batch_along_another_axis_round_trips(axis, tmp_path):
 
 
 def test_debugging_for_nans_does_not_stop_a_checkpoint(state, tmp_path):
-    state = BUFFER.add(state, steps(9))  # with no priority given, which is kept as NaN
+    state = BUFFER.add(state, steps(9, reward=np.nan))
     with jax.debug_nans(True):
         jxr.save(tmp_path, state)
         loaded = jxr.load(tmp_path, state)
@@ -189,7 +190,7 @@ def test_a_large_python_int_needs_a_python_int(tmp_path):
 def test_saving_again_removes_only_its_own_folders(saved):
     (backup := saved / "jaxreplay-arrays-1.backup").mkdir()
     jxr.save(saved, 1)
-    assert sorted(saved.iterdir()) == [backup, saved / "jaxreplay.json"]
+    assert sorted(saved.iterdir()) == [backup, saved / "jaxreplay.json", saved / "jaxreplay.lock"]
 
 
 def test_relative_paths_home_and_missing_parents(tmp_path, monkeypatch):
@@ -206,7 +207,7 @@ from jaxreplay.checkpoint import arrays, directory
 arrays.LEAST_PART_BYTES = 8
 owner, name = {
     "writing": (os, "rename"), "hashing": (directory, "_digest"),
-    "replacing": (os, "fsync"), "tidying": (shutil, "rmtree"),
+    "replacing": (pathlib.Path, "replace"), "tidying": (shutil, "rmtree"),
 }[sys.argv[2]]
 setattr(owner, name, lambda *args, **kwargs: os.kill(os.getpid(), 9))
 jxr.save(sys.argv[1], np.full(3, 2))
@@ -214,13 +215,14 @@ jxr.save(sys.argv[1], np.full(3, 2))
 
 
 @pytest.mark.parametrize(("stage", "survivor"), [("writing", 1), ("hashing", 1), ("replacing", 1), ("tidying", 2)])
+@pytest.mark.slow
 def test_a_killed_writer_leaves_the_old_or_the_new_checkpoint(stage, survivor, tmp_path):
     jxr.save(tmp_path, np.full(3, 1))
     assert python(KILLED, tmp_path, stage).returncode == -9
     assert jxr.load(tmp_path, np.zeros(3, int)).tolist() == [survivor] * 3
     jxr.save(tmp_path, np.full(3, 3))
     assert jxr.load(tmp_path, np.zeros(3, int)).tolist() == [3] * 3
-    assert len(list(tmp_path.iterdir())) == 2
+    assert len(list(tmp_path.iterdir())) == 3
 
 
 @pytest.mark.parametrize(("owner", "name"), [(arrays, "_cut"), (directory, "_digest"), (os, "fsync")])

@@ -5,16 +5,18 @@ import importlib
 import pickle
 from pathlib import Path
 
+import flax.serialization
 import jax
 import numpy as np
 import pytest
 
 import jaxreplay as jxr
 from jaxreplay.released import MOVED
-from tests.buffers.support import assert_same, bits, held, laid_out
-from tests.checkpoint import histories
+from tests.buffers.support import assert_same, bits, held, laid_out, slow_but
+from tests.checkpoint import batched_statistics, histories
 from tests.checkpoint.every_state import DATA as STEPS
 from tests.checkpoint.every_state import OBJECTS, build
+from tests.transforms.helpers import assert_close
 
 DATA = Path(__file__).parents[1] / "data"
 # `format-1.pkl` is this dict, as `save_object` wrote it.
@@ -91,7 +93,7 @@ def loaded_streams(version, layout):
     return jxr.load(DATA / f"format-{version}-streams", lived(layout))
 
 
-@pytest.mark.parametrize("name", histories.BUFFERS)
+@pytest.mark.parametrize("name", slow_but(["stacked"], histories.BUFFERS))
 def test_streams_of_format_1_read_and_go_on_as_if_never_saved(name):
     buffer = histories.BUFFERS[name]
 
@@ -142,3 +144,21 @@ def test_pickled_states_and_results_still_open(pickled, built):
     assert_same(results["episodes"], OBJECTS["episode"].get_all(built["episode"]))
     assert_same(results["history"], OBJECTS["episode"].history(built["episode"]).replace(offsets=None))
     assert np.shape(results["history"][0].returns) == (2,)
+
+
+@pytest.mark.parametrize("suffix", ["", ".pkl", ".msgpack"], ids=["save", "pickle", "flax"])
+def test_batched_statistics_of_format_1_go_on_as_if_never_saved(suffix):
+    path, built = DATA / f"format-1-statistics{suffix}", batched_statistics.build()
+    loaded = {
+        "": lambda: jxr.load(path, jax.eval_shape(lambda: built)),
+        ".pkl": lambda: pickle.loads(path.read_bytes()),
+        ".msgpack": lambda: flax.serialization.from_bytes(built, path.read_bytes()),
+    }[suffix]()
+    later = np.where(batched_statistics.VALUES > 1, np.nan, batched_statistics.VALUES)[:, 4:8]
+    assert_close(*(batched_statistics.go_on(states, later) for states in (loaded, built)))
+
+
+def test_statistics_of_format_1_with_other_shapes_are_refused():
+    like = jax.tree.map(lambda leaf: leaf[0], batched_statistics.build())
+    with pytest.raises(ValueError, match=r"like\['exponential'\].* has float32\[3, 3\], but like has float32\[3\]"):
+        jxr.load(DATA / "format-1-statistics", like)

@@ -649,6 +649,7 @@ def test_spaces():
         to_space(spaces.Dict(mission=spaces.Text(5)))
 
 
+@pytest.mark.slow
 def test_the_sac_example_resumes_from_its_last_checkpoint(tmp_path, monkeypatch, capsys):
     pytest.importorskip("matplotlib")
     pytest.importorskip("tqdm")

@@ -215,5 +215,5 @@ def test_states_stacked_by_vmap_each_use_their_own_count():
 
 def test_a_state_prints_no_contents():
     text = repr(jxr.RunningAveragedWindow(3).init({"x": np.full(2, 0.625)}))
-    assert "rows['x']: float32[3, 2]" in text
+    assert "rows['x']: float32[2, 3]" in text
     assert "625" not in text

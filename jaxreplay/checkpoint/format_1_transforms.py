@@ -1,0 +1,97 @@
+"""The states of the running statistics in format 1, which had no `dropped` and one count for all elements.
+
+They are small, so they are read into NumPy as they were and brought up to date there.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxreplay.base.types import PyTree
+from jaxreplay.checkpoint import matching
+from jaxreplay.checkpoint.contents import placed
+from jaxreplay.checkpoint.file_format import Json
+from jaxreplay.checkpoint.leaves import type_of
+from jaxreplay.transforms.averages import AveragedWindowState, ExpWeightedAverageState
+from jaxreplay.transforms.moments import Moments, Sum, map_nodes
+from jaxreplay.transforms.rewards import EpisodeTrackerState, RewardNormalizerState
+from jaxreplay.transforms.statistics import StandardizationState
+from jaxreplay.transforms.variance import VarianceParameterState
+
+KeyPath = tuple[Any, ...]
+
+# For each class, the field from which `dropped` takes its structure and shapes.
+CHANGED = {
+    StandardizationState: "moments",
+    RewardNormalizerState: "moments",
+    ExpWeightedAverageState: "means",
+    AveragedWindowState: "rows",
+    EpisodeTrackerState: "total",
+    VarianceParameterState: "visits",
+}
+
+
+def as_saved(like: PyTree, saved: Json) -> PyTree:
+    """`like`, with each such state in its old structure and asking for the saved arrays in NumPy."""
+
+    def old(path: KeyPath, node: PyTree) -> PyTree:
+        def target(inner: KeyPath, leaf: PyTree) -> PyTree:
+            plan = saved.get(jax.tree_util.keystr(path + inner), {}).get("array")
+            return leaf if plan is None else np.broadcast_to(np.zeros((), plan["dtype"]), plan["shape"])
+
+        return jax.tree_util.tree_map_with_path(target, as_it_was(node)) if _has_changed(node) else node
+
+    return jax.tree_util.tree_map_with_path(old, like, is_leaf=_has_changed)
+
+
+def migrate(like: PyTree, loaded: PyTree) -> PyTree:
+    """What was loaded by `as_saved`, in the structure of `like`."""
+
+    def new(path: KeyPath, wanted: PyTree, node: PyTree) -> PyTree:
+        def leaf(inner: KeyPath, target: PyTree, array: PyTree) -> PyTree:
+            matching.check_leaf(jax.tree_util.keystr(path + inner), {"type": type_of(array)}, target)
+            return placed(array, target)
+
+        return jax.tree_util.tree_map_with_path(leaf, wanted, brought_up_to_date(node)) if _has_changed(node) else node
+
+    return jax.tree_util.tree_map_with_path(new, like, loaded, is_leaf=_has_changed)
+
+
+def as_it_was(state: Any) -> Any:
+    """The structure that a state had. Its leaves only stand for the old ones."""
+    if isinstance(state, AveragedWindowState):
+        state = state.replace(cursor=0, size=0)
+    return state.replace(dropped=None)
+
+
+def brought_up_to_date(old: Any) -> Any:
+    """From a state in that structure, with NumPy leaves."""
+    state = old
+    if isinstance(old, AveragedWindowState):
+        rows = jax.tree.map(lambda rows: np.moveaxis(rows, old.size.ndim, -1).copy(), old.rows)
+        cursor, size = (jax.tree.map(lambda r, n=n: _spread(n, r[..., 0]), rows) for n in (old.cursor, old.size))
+        zeros = jax.tree.map(lambda rows: _zeros(rows[..., 0]), rows)
+        return AveragedWindowState(rows, cursor, size, zeros)
+    if CHANGED[type(old)] == "moments":
+        state = old.replace(moments=map_nodes(_counted_by_element, old.moments))
+    shaped = getattr(state, CHANGED[type(old)])
+    return state.replace(dropped=map_nodes(lambda node: _zeros(jax.tree.leaves(node)[0]), shaped))
+
+
+def _has_changed(node: object) -> bool:
+    return type(node) in CHANGED
+
+
+def _counted_by_element(moments: Moments) -> Moments:
+    return moments.replace(count=jax.tree.map(lambda part: _spread(part, moments.mean.high), moments.count))
+
+
+def _spread(by_state: PyTree, like: PyTree) -> PyTree:
+    """One number for each state of a batch, as one for each element."""
+    return np.broadcast_to(by_state.reshape(by_state.shape + (1,) * (like.ndim - by_state.ndim)), like.shape).copy()
+
+
+def _zeros(like: PyTree) -> Sum:
+    high: PyTree = np.zeros_like(like)
+    return Sum(high, high.copy())

@@ -1,0 +1,117 @@
+"""JAX's debugging tools run through every main path, and report nothing on clean data."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import checkify
+
+import jaxreplay as jxr
+from tests.buffers.support import KEY, assert_same, slow_but
+from tests.buffers.test_contract import BUFFERS, DATA, EXAMPLE, STEPS, TIME, learn
+from tests.transforms.test_contract import CASES, INPUTS, row
+
+NAMES = "item-Uniform", "transition-Prioritized", "sequence-Prioritized", "episode-Uniform"
+CHECKS = checkify.float_checks | checkify.index_checks
+BUFFERS = {name: BUFFERS[name] for name in NAMES} | {
+    "three-step": jxr.TransitionBuffer(10, n_step=3, num_envs=2, sampler=jxr.Prioritized(1, 1, 0, max_over="buffer")),
+    "rollout": jxr.RolloutBuffer(2, num_envs=2),
+}
+
+
+def use(buffer, state):
+    """Every method, with masked steps, evictions and ids that name nothing."""
+    if isinstance(buffer, jxr.RolloutBuffer):
+        state = buffer.add_at(buffer.add(state, STEPS[0], mask=[1, 0]), STEPS[1], 1)
+        return buffer.get_all(state), buffer.get_all(buffer.clear(state))
+    empty = buffer.get_all(state)
+    state = buffer.extend(state, DATA, mask=TIME != 1, priorities=TIME)
+    state, batch = learn(buffer, state, STEPS[0])
+    ids = jnp.concatenate([batch.ids, empty.ids.ravel()[:1]])
+    reads = [empty, batch, buffer.get(state, ids)]
+    if isinstance(buffer.sampler, jxr.Uniform):
+        reads.append(buffer.sample(state, KEY, (2, 2), replace=False, recent=3))
+    if isinstance(buffer, jxr.EpisodeBuffer):
+        reads += [buffer.sample_steps(state, KEY, 3), buffer.summary(state)]
+    if isinstance(buffer, jxr.ItemBuffer):
+        return buffer.overwrite(state, ids, reads[2].data), reads
+    state = buffer.overwrite(buffer.end_episodes(state, [1, 0]), ids, action=np.ones(5, int))
+    return state, reads, buffer.history(state), buffer.read(state, ids, range(-2, 2), pad="edge")
+
+
+def estimates(rewards, done):
+    flags = {"terminated": done, "truncated": None, "gamma": 0.9, "time_axis": 0, "mask": ~jnp.roll(done, 1)}
+    return (
+        jxr.gae(rewards, rewards, rewards, lam=0.5, **flags),
+        jxr.vtrace(rewards, rewards, rewards, ratios=abs(rewards), **flags),
+        jxr.retrace(rewards, rewards, rewards, next_ratios=abs(rewards), **flags),
+        jxr.n_step_returns(rewards, rewards, n=3, **flags),
+        jxr.episode_totals(rewards, done=done, time_axis=0),
+    )
+
+
+def op_by_op(function, *arguments):
+    """`debug_nans` then sees every operation, as when it runs a step again to find where a NaN arose."""
+    with jax.disable_jit(), jax.debug_nans(True):
+        return function(*arguments)
+
+
+def checked(function, *arguments):
+    error, result = jax.jit(checkify.checkify(function, CHECKS))(*arguments)
+    error.throw()
+    return result
+
+
+every_tool = pytest.mark.parametrize("tool", [op_by_op, checked])
+
+
+@every_tool
+@pytest.mark.parametrize("name", slow_but(["three-step", "rollout"], BUFFERS))
+def test_buffers(name, tool):
+    def run(state):
+        return use(BUFFERS[name], state)
+
+    with jax.debug_nans(True), jax.debug_infs(True):
+        expected = run(BUFFERS[name].init(EXAMPLE))
+    assert_same(tool(run, BUFFERS[name].init(EXAMPLE)), expected)
+
+
+@pytest.mark.parametrize("name", ["item-Uniform", "three-step"])
+def test_a_draw_from_too_little(name):
+    buffer = BUFFERS[name]
+    assert not checked(lambda state: learn(buffer, state, STEPS[0], mask=[0, 0])[1], buffer.init(EXAMPLE)).valid.any()
+
+
+@every_tool
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_transforms(case, tool):
+    def run(data):
+        return case.step(case.subject, case.init(), data)[1]
+
+    assert_same(tool(run, row(INPUTS, 0)), row(case.expected, 0))
+
+
+@every_tool
+def test_an_average_of_the_newest_value_alone(tool):
+    average = jxr.RunningExpWeightedAverage(1.0)
+    assert tool(lambda x: average.mean(average.update(average.init(0.0), x)), np.float32([3, 5])) == 5
+
+
+@every_tool
+def test_returns(tool):
+    arguments = INPUTS["reward"], jnp.asarray(INPUTS["done"])
+    assert_same(tool(estimates, *arguments), estimates(*arguments))
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_checkify_finds_the_users_own_fault_under_vmap_and_grad(faulty):
+    buffer = jxr.ItemBuffer(4, sampler=jxr.Prioritized())
+
+    def loss(x):
+        state = buffer.extend(buffer.init(0.0), jax.lax.stop_gradient(jnp.stack([x, x])), mask=[1, 0])
+        return jnp.log(x * buffer.sample(state, KEY, 2).data - 2 * faulty).sum()
+
+    with pytest.raises(checkify.JaxRuntimeError, match="primitive: log") if faulty else contextlib.nullcontext():
+        assert checked(jax.vmap(jax.grad(loss)), np.float32([1, 2])).tolist() == [2, 1]
