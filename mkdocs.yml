@@ -12,6 +12,7 @@ nav:
       - buffers.md
       - boundaries.md
       - around.md
+      - goals.md
       - returns.md
       - transforms.md
       - environments.md

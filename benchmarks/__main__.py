@@ -6,13 +6,15 @@ import platform
 
 import jax
 
-from benchmarks import agent, lowered, memory, replay, returns, scaling
+from benchmarks import agent, composed, lowered, memory, replay, returns, scaling
 
 SECTIONS = [
     replay.workloads,
     returns.gae,
     agent.dqn,
     replay.options,
+    composed.goals,
+    composed.queue_and_mixture,
     replay.writes,
     replay.stateful,
     lowered.accelerator,

@@ -1,4 +1,7 @@
-"""A GRU agent on prioritized sequences, with stored recurrent state and burn-in, as one compiled loop.
+"""A GRU agent with the replay of R2D2 (Kapturowski et al., 2019), as one compiled loop.
+
+It learns on prioritized sequences with a rescaled n-step target. The steps before each are read as burn-in, and
+the memories stored with its own steps are overwritten with fresh ones.
 
 MemoryChain-bsuite shows a bit at an episode's start and pays 1 or -1 for naming it at the end. With
 --forget the memory is cleared at each step, and the same agent can do no better than 0.
@@ -39,7 +42,6 @@ class State(flax.struct.PyTreeNode):
     replay: jxr.BufferState
     env: Any
     memory: jax.Array
-    first: jax.Array  # whether the next step starts an episode
     episodes: jxr.EpisodeTrackerState
 
 
@@ -47,7 +49,7 @@ class RecurrentDQN:
     def __init__(self, iterations, forget):
         self.envs = GymnaxEnv(*gymnax.make("MemoryChain-bsuite"), num_envs=NUM_ENVS)
         self.buffer = jxr.SequenceBuffer(
-            NUM_ENVS * 1024, LENGTH, stride=STRIDE, num_envs=NUM_ENVS, sampler=jxr.Prioritized(), min_size=200
+            NUM_ENVS * 1024, LENGTH, stride=STRIDE, num_envs=NUM_ENVS, sampler=jxr.Prioritized(0.9, 0.6), min_size=200
         )
         self.tracker = jxr.EpisodeTracker(num_envs=NUM_ENVS)
         self.network = QNetwork(self.envs.env.num_actions, forget)
@@ -56,56 +58,65 @@ class RecurrentDQN:
 
     def init(self, key):
         env_key, network_key = jax.random.split(key)
-        env, memory, first = self.envs.reset(env_key), jnp.zeros((NUM_ENVS, WIDTH)), jnp.ones(NUM_ENVS, bool)
+        env, memory = self.envs.reset(env_key), jnp.zeros((NUM_ENVS, WIDTH))
         params = self.network.init(network_key, memory, env.obs)
         learner = TrainState.create(apply_fn=self.network.apply, params=params, tx=self.optimizer)
-        replay = self.buffer.init(self.envs.example().replace(extras={"memory": memory[0], "first": first[0]}))
-        return State(learner, params, replay, env, memory, first, self.tracker.init(0.0))
+        replay = self.buffer.init(self.envs.example().replace(extras=memory[0]))
+        return State(learner, params, replay, env, memory, self.tracker.init(0.0))
 
-    def unroll(self, params, steps, burning):
-        """The Q-values at `obs` and at `next_obs` of `[B, L]` steps, from the memory stored with the first."""
+    def warm_up(self, params, burn_in, steps):
+        """The memory at each sequence's start, run up from the one stored with the first step that is held."""
 
         def step(memory, inputs):
-            obs, burning = inputs
-            memory, q = self.network.apply(params, memory, obs)
-            memory = jnp.where(burning[:, None], jax.lax.stop_gradient(memory), memory)
-            return memory, (memory, q)
+            obs, held, stored_next = inputs
+            return jnp.where(held[:, None], self.network.apply(params, memory, obs)[0], stored_next), None
 
-        _, outputs = jax.lax.scan(step, steps.extras["memory"][:, 0], (steps.obs.swapaxes(0, 1), burning.T))
-        memories, q = (output.swapaxes(0, 1) for output in outputs)
-        return q, self.network.apply(params, memories, steps.next_obs)[1]
+        stored = jnp.concatenate([burn_in.data.extras, steps.extras[:, :1]], 1).swapaxes(0, 1)
+        inputs = burn_in.data.obs.swapaxes(0, 1), burn_in.mask.T, stored[1:]
+        return jax.lax.stop_gradient(jax.lax.scan(step, stored[0], inputs)[0])
 
-    def loss(self, params, target_params, batch):
+    def unroll(self, params, burn_in, steps):
+        """For `[B, L]` steps, the memory before each, and the Q-values at its `obs` and at its `next_obs`."""
+
+        def step(before, obs):
+            after, q = self.network.apply(params, before, obs)
+            return after, (before, after, q)
+
+        _, outputs = jax.lax.scan(step, self.warm_up(params, burn_in, steps), steps.obs.swapaxes(0, 1))
+        before, after, q = (output.swapaxes(0, 1) for output in outputs)
+        return before, q, self.network.apply(params, after, steps.next_obs)[1]
+
+    def loss(self, params, target_params, burn_in, batch):
         def pick(q, action):
             return jnp.take_along_axis(q, action[..., None], -1)[..., 0]
 
-        # The first steps only refresh a stored memory. At an episode's start it is exact and needs none.
         steps = batch.data
-        burning = (jnp.arange(LENGTH) < BURN_IN)[None] & ~steps.extras["first"][:, :1]
-        counts = batch.mask & ~burning
-        q, next_q = self.unroll(params, steps, burning)
-        next_values = pick(self.unroll(target_params, steps, burning)[1], next_q.argmax(-1))
+        memories, q, next_q = self.unroll(params, burn_in, steps)
+        # The network gives rescaled values, so they are expanded for the sum and that is rescaled again.
+        next_values = jxr.signed_parabolic(pick(self.unroll(target_params, burn_in, steps)[2], next_q.argmax(-1)))
         flags = {"terminated": steps.terminated, "truncated": steps.truncated, "mask": batch.mask}
-        targets = jxr.n_step_returns(steps.reward, next_values, **flags, gamma=0.99, n=3, time_axis=1)
-        td_errors = jnp.where(counts, targets - pick(q, steps.action), 0)
-        priorities = 0.9 * abs(td_errors).max(1) + 0.1 * abs(td_errors).sum(1) / jnp.maximum(counts.sum(1), 1)
-        return jnp.mean(batch.weights[:, None] * optax.huber_loss(td_errors)), priorities
+        returns = jxr.n_step_returns(steps.reward, next_values, **flags, gamma=0.99, n=3, time_axis=1)
+        td_errors = jnp.where(batch.mask, jxr.signed_hyperbolic(returns) - pick(q, steps.action), 0)
+        return jnp.mean(batch.weights[:, None] * td_errors**2), (td_errors, memories)
 
     def step(self, state, key, i):
         act_key, env_key, sample_key = jax.random.split(key, 3)
         memory, q = self.network.apply(state.learner.params, state.memory, state.env.obs)
         env, step = self.envs.step(state.env, env_key, common.epsilon_greedy(act_key, q, self.epsilon(i)))
 
-        replay = self.buffer.add(state.replay, step.replace(extras={"memory": state.memory, "first": state.first}))
+        replay = self.buffer.add(state.replay, step.replace(extras=state.memory))
         batch = self.buffer.sample(replay, sample_key, BATCH_SIZE)
-        grads, priorities = jax.grad(self.loss, has_aux=True)(state.learner.params, state.target_params, batch)
-        replay = self.buffer.update_priorities(replay, batch.ids, priorities)
+        burn_in = self.buffer.read(replay, batch.ids, range(-BURN_IN, 0))
+        gradient = jax.grad(self.loss, has_aux=True)
+        grads, (td_errors, memories) = gradient(state.learner.params, state.target_params, burn_in, batch)
+        replay = self.buffer.overwrite(replay, batch.ids, offsets=range(LENGTH), extras=memories, mask=batch.mask)
+        replay = self.buffer.update_priorities(replay, batch.ids, jxr.sequence_priorities(td_errors, mask=batch.mask))
 
         learner = state.learner.apply_gradients(grads=grads)
         target_params = optax.incremental_update(learner.params, state.target_params, 0.02)
         done = step.terminated | step.truncated
         episodes = self.tracker.update(state.episodes, step.reward, done=done)
-        return State(learner, target_params, replay, env, jnp.where(done[:, None], 0, memory), done, episodes)
+        return State(learner, target_params, replay, env, jnp.where(done[:, None], 0, memory), episodes)
 
     def score(self, state):
         return self.tracker.read(state.episodes).total.mean()

@@ -9,9 +9,12 @@ from jaxreplay import released
 from jaxreplay.base.step import Transition
 from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.buffers.episode import EpisodeBatch, EpisodeBuffer, StepBatch
+from jaxreplay.buffers.goals import Goals
 from jaxreplay.buffers.item import ItemBuffer
 from jaxreplay.buffers.minibatches import minibatches
+from jaxreplay.buffers.mixture import Mixture
 from jaxreplay.buffers.protocol import Buffer
+from jaxreplay.buffers.queue import Queue
 from jaxreplay.buffers.rollout import RolloutBuffer
 from jaxreplay.buffers.sequence import SequenceBatch, SequenceBuffer
 from jaxreplay.buffers.transition import TransitionBatch, TransitionBuffer
@@ -22,11 +25,13 @@ from jaxreplay.host.stateful import Stateful
 from jaxreplay.reading.around import Extent
 from jaxreplay.reading.windows import Window
 from jaxreplay.returns.advantages import Estimate, gae, monte_carlo_advantage, td_advantage, vtrace
+from jaxreplay.returns.groups import group_advantages, sequence_priorities
+from jaxreplay.returns.rescaling import signed_hyperbolic, signed_parabolic, symexp, symlog
 from jaxreplay.returns.sums import discounted_returns, episode_totals
 from jaxreplay.returns.targets import lambda_returns, n_step_returns, retrace
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.samplers.uniform import Uniform
-from jaxreplay.states.kinds import BufferState, RolloutState
+from jaxreplay.states.kinds import BufferState, QueueState, RolloutState
 from jaxreplay.transforms.averages import (
     AveragedWindowState,
     ExpWeightedAverageState,
@@ -43,6 +48,7 @@ from jaxreplay.transforms.optimizers import (
     sgd_optimizer,
 )
 from jaxreplay.transforms.parameters import DecayParameter, LinearParameter, Parameter, ParameterState
+from jaxreplay.transforms.percentiles import PercentileScale, PercentileScaleState
 from jaxreplay.transforms.rewards import (
     EpisodeStats,
     EpisodeTracker,
@@ -53,6 +59,7 @@ from jaxreplay.transforms.rewards import (
 from jaxreplay.transforms.spaces import Box, Discrete
 from jaxreplay.transforms.statistics import RunningStandardization, StandardizationState
 from jaxreplay.transforms.traces import EligibilityTrace
+from jaxreplay.transforms.two_hot import TwoHot
 from jaxreplay.transforms.variance import VarianceParameter, VarianceParameterState
 
 __version__ = "0.1.0"
@@ -79,13 +86,19 @@ __all__ = [
     "Extent",
     "FrameStack",
     "FrameStackState",
+    "Goals",
     "ItemBuffer",
     "LinearParameter",
     "MinMaxNormalizer",
+    "Mixture",
     "NotEnoughData",
     "Parameter",
     "ParameterState",
+    "PercentileScale",
+    "PercentileScaleState",
     "Prioritized",
+    "Queue",
+    "QueueState",
     "RewardNormalizer",
     "RewardNormalizerState",
     "RolloutBuffer",
@@ -102,6 +115,7 @@ __all__ = [
     "Transition",
     "TransitionBatch",
     "TransitionBuffer",
+    "TwoHot",
     "Uniform",
     "VarianceParameter",
     "VarianceParameterState",
@@ -113,6 +127,7 @@ __all__ = [
     "discounted_returns",
     "episode_totals",
     "gae",
+    "group_advantages",
     "lambda_returns",
     "load",
     "minibatches",
@@ -121,7 +136,12 @@ __all__ = [
     "retrace",
     "save",
     "save_object",
+    "sequence_priorities",
     "sgd_optimizer",
+    "signed_hyperbolic",
+    "signed_parabolic",
+    "symexp",
+    "symlog",
     "td_advantage",
     "vtrace",
 ]

@@ -17,6 +17,7 @@ NAMES = "item-Uniform", "transition-Prioritized", "sequence-Prioritized", "episo
 CHECKS = checkify.float_checks | checkify.index_checks
 BUFFERS = {name: BUFFERS[name] for name in NAMES} | {
     "three-step": jxr.TransitionBuffer(10, n_step=3, num_envs=2, sampler=jxr.Prioritized(1, 1, 0, max_over="buffer")),
+    "queue": jxr.Queue(3),
     "rollout": jxr.RolloutBuffer(2, num_envs=2),
 }
 
@@ -26,6 +27,8 @@ def use(buffer, state):
     if isinstance(buffer, jxr.RolloutBuffer):
         state = buffer.add_at(buffer.add(state, STEPS[0], mask=[1, 0]), STEPS[1], 1)
         return buffer.get_all(state), buffer.get_all(buffer.clear(state))
+    if isinstance(buffer, jxr.Queue):
+        return buffer.take(buffer.add(state, STEPS[0], mask=[0, 1]), 1)
     empty = buffer.get_all(state)
     state = buffer.extend(state, DATA, mask=TIME != 1, priorities=TIME)
     state, batch = learn(buffer, state, STEPS[0])
@@ -36,7 +39,14 @@ def use(buffer, state):
     if isinstance(buffer, jxr.EpisodeBuffer):
         reads += [buffer.sample_steps(state, KEY, 3), buffer.summary(state)]
     if isinstance(buffer, jxr.ItemBuffer):
-        return buffer.overwrite(state, ids, reads[2].data), reads
+        return (
+            buffer.overwrite(state, ids, reads[2].data),
+            reads,
+            jxr.Mixture([buffer] * 2, [1, 2]).sample([state] * 2, KEY, 3),
+        )
+    reads.append(goals := buffer.sample_goals(state, KEY, ids, discount=1.0))
+    if isinstance(buffer, jxr.TransitionBuffer):
+        reads.append(buffer.relabel(state, reads[2], lambda step, goal: step.replace(obs=goal), goals.obs))
     state = buffer.overwrite(buffer.end_episodes(state, [1, 0]), ids, action=np.ones(5, int))
     return state, reads, buffer.history(state), buffer.read(state, ids, range(-2, 2), pad="edge")
 
@@ -44,7 +54,11 @@ def use(buffer, state):
 def estimates(rewards, done):
     flags = {"terminated": done, "truncated": None, "gamma": 0.9, "time_axis": 0, "mask": ~jnp.roll(done, 1)}
     return (
-        jxr.gae(rewards, rewards, rewards, lam=0.5, **flags),
+        jxr.gae(rewards, rewards, rewards, lam=0.5, skip=rewards > 0, **flags),
+        jxr.discounted_returns(rewards, done=done, skip=rewards > 0, horizon=2, time_axis=0),
+        jxr.group_advantages(abs(rewards) // 1, axis=1, mask=done, epsilon=0),
+        jxr.sequence_priorities(jxr.signed_parabolic(jxr.symlog(rewards)), mask=done),
+        jxr.TwoHot([-1, 0, 1]).encode(jxr.signed_hyperbolic(jxr.symexp(rewards))),
         jxr.vtrace(rewards, rewards, rewards, ratios=abs(rewards), **flags),
         jxr.retrace(rewards, rewards, rewards, next_ratios=abs(rewards), **flags),
         jxr.n_step_returns(rewards, rewards, n=3, **flags),
@@ -68,7 +82,7 @@ every_tool = pytest.mark.parametrize("tool", [op_by_op, checked])
 
 
 @every_tool
-@pytest.mark.parametrize("name", slow_but(["three-step", "rollout"], BUFFERS))
+@pytest.mark.parametrize("name", slow_but(["three-step", "queue", "rollout"], BUFFERS))
 def test_buffers(name, tool):
     def run(state):
         return use(BUFFERS[name], state)

@@ -64,6 +64,19 @@ def rollout(buffer, state, data, key):
     return state, jxr.minibatches(key, buffer.get_all(state), 2)
 
 
+def composed(buffer, state, data, key):
+    """Relabels a batch, mixes one and passes steps through a queue. No device hears from another."""
+    state, queue = buffer.extend(state, data), jxr.Queue(3)
+    batch = buffer.sample(state, key, 4)
+    goals = buffer.sample_goals(state, key, batch.ids, discount=0.5)
+    batch = buffer.relabel(state, batch, lambda step, goal: step.replace(terminated=goal % 2 == 0), goals.obs)
+    mixture = jxr.Mixture([buffer] * 2, [1, 2])
+    states = mixture.update_priorities(
+        [state] * 2, mixture.sample([state] * 2, key, (1, 3)).ids, batch.weights[None, :3]
+    )
+    return states, batch, queue.take(queue.add(queue.init(0), batch.data.obs, mask=batch.data.obs % 3 > 0), 2)
+
+
 def collectives(program):
     """Each operation between devices in a compiled program, and how many elements it yields on one."""
     pattern = r"= (.*?) (all-[a-z-]+|collective-[a-z-]+|reduce-scatter|ragged-all-to-all|send|recv)\("
@@ -81,8 +94,9 @@ def collectives(program):
         (KINDS["sequence"](), life, AxisType.Explicit),
         (KINDS["episode"](), life, AxisType.Auto),
         (jxr.RolloutBuffer(T, num_envs=E), rollout, AxisType.Explicit),
+        (jxr.TransitionBuffer(32, n_step=2, num_envs=E, sampler=PRIORITIZED), composed, AxisType.Explicit),
     ],
-    ids=[*KINDS, "rollout"],
+    ids=[*KINDS, "rollout", "composed"],
 )
 def test_devices_agree_with_vmap_and_exchange_only_one_number_for_each_batch(buffer, run, axis_type):
     mesh, run = make_mesh(axis_type), functools.partial(run, buffer)

@@ -32,6 +32,7 @@ def run_example(name, *arguments, directory):
         ("distributed_dqn", ["--iterations", 1500], 120),  # 68
         ("ppo", ["--iterations", 6], 250),  # 135
         ("ppo", ["--iterations", 60, "--env", "Pendulum-v1"], -700),  # -1231
+        ("her", ["--iterations", 10000], 0.9),  # 0, as with --no-hindsight
         ("recurrent_dqn", ["--iterations", 600], 0.9),  # chance is 0
     ],
 )

@@ -31,6 +31,10 @@ def sound(path: str) -> None:
     rollout = jxr.RolloutBuffer(2)
     assert_type(rollout.get_all(rollout.add(rollout.init(SAMPLE), SAMPLE)).data, Sample)
 
+    queue = jxr.Queue(2)
+    assert_type(queue.take(queue.add(queue.init(SAMPLE), SAMPLE), 1)[1].data, Sample)
+    assert_type(jxr.Mixture([EPISODES], [1]).sample([state], KEY, 2), jxr.EpisodeBatch)
+
     jxr.save(path, samples)
     assert_type(jxr.load(path, samples), jxr.BufferState[Sample])
 

@@ -89,7 +89,7 @@ def count_leading(holds: Callable[[jax.Array], jax.Array], most: int, like: jax.
     return repeat_briefly(bits, halve, start, inputs) if most else start
 
 
-def with_derivative_of(plain: Callable[..., jax.Array], fast: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+def with_derivative_of(plain: Callable[..., Result], fast: Callable[..., Result]) -> Callable[..., Result]:
     """Runs `fast`, but under differentiation `plain`, which computes the same."""
     function = jax.custom_jvp(lambda *arguments: fast(*arguments))
     function.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))

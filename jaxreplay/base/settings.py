@@ -107,6 +107,14 @@ def check_size(name: str, value: object, minimum: int = 1) -> None:
         raise ValueError(f"{name}: expected at least {minimum}, got {value}.")
 
 
+def check_axis(name: str, axis: int, shape: tuple[int, ...]) -> int:
+    """Requires an axis of `rewards` of this shape, and counts it from the front."""
+    check_size(name, axis, minimum=-len(shape))
+    if axis >= len(shape):
+        raise ValueError(f"{name}: expected less than {len(shape)} for rewards of shape {shape}, got {axis}.")
+    return int(axis) % len(shape)
+
+
 def env_shape(num_envs: Any) -> tuple[int, ...]:
     """Checks a `num_envs` setting, and gives the leading axes that it puts on one step."""
     if num_envs is None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxreplay.base.node import Node
 from jaxreplay.base.types import PyTree, Shape
-from jaxreplay.base.validation import as_array, spec_of, validate, validate_flags
+from jaxreplay.base.validation import CHECK_EXAMPLE, as_array, spec_of, validate, validate_flags
 
 
 class Transition(Node):
@@ -62,26 +62,27 @@ def step_spec(example: Transition) -> Transition:
     return spec if floating else spec.replace(reward=jax.ShapeDtypeStruct(spec.reward.shape, jnp.float32))
 
 
-def validate_steps(data: Transition, spec: Transition, envs: Shape, many: bool) -> tuple[Transition, Shape]:
+def validate_steps(
+    data: Transition, spec: Transition, envs: Shape, many: bool, *, name: str = "data", remedy: str | None = None
+) -> tuple[Transition, Shape]:
     """One step of each environment, or `many` along a time axis, in the dtypes of `spec`; and their leading axes."""
-    _check_transition("data", data)
-    leading = as_array("data.terminated", data.terminated).shape
+    _check_transition(name, data)
+    leading = as_array(f"{name}.terminated", data.terminated).shape
     if leading[many:] != envs or len(leading) < many:
         expected = ", ".join(["T"] * many + [str(n) for n in envs])
         num_envs = envs[0] if envs else None
         raise ValueError(
-            f"data.terminated: expected shape [{expected}] for num_envs={num_envs}, got shape {leading}. "
-            "add takes one step of each environment, and extend many along a leading time axis."
+            f"{name}.terminated: expected shape [{expected}] for num_envs={num_envs}, got shape {leading}. "
+            + (remedy or "add takes one step of each environment, and extend many along a leading time axis.")
         )
-    never = np.zeros(leading, bool)
+    never, given = np.zeros(leading, bool), vars(data) | {"reward": as_array(f"{name}.reward", data.reward)}
     fields = {
-        name: validate(f"data.{name}", getattr(data, name), getattr(spec, name), leading)
-        for name in ("obs", "action", "next_obs", "extras")
+        field: validate(f"{name}.{field}", given[field], getattr(spec, field), leading, remedy or CHECK_EXAMPLE)
+        for field in ("obs", "action", "next_obs", "extras", "reward")
     }
     return Transition(
-        reward=validate("data.reward", as_array("data.reward", data.reward), spec.reward, leading),
-        terminated=validate_flags("data.terminated", data.terminated, leading),
-        truncated=validate_flags("data.truncated", never if data.truncated is None else data.truncated, leading),
+        terminated=validate_flags(f"{name}.terminated", data.terminated, leading),
+        truncated=validate_flags(f"{name}.truncated", never if data.truncated is None else data.truncated, leading),
         **fields,
     ), leading
 

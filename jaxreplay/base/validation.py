@@ -15,7 +15,7 @@ from jaxreplay.base.types import ArrayLike, DType, PyTree, Shape
 _KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)  # each may be cast to a later one
 _LEAF_TYPES = (jax.Array, np.ndarray, np.generic, bool, int, float, complex)
 _RESHAPE = "Reshape it, or use jnp.broadcast_to if one value is meant for all."
-_CHECK_EXAMPLE = "Reshape it, or mend the example given to init: that is ONE item, without batch or environment axes."
+CHECK_EXAMPLE = "Reshape it, or mend the example given to init: that is ONE item, without batch or environment axes."
 
 
 def spec_of(name: str, example: PyTree) -> PyTree:
@@ -29,13 +29,21 @@ def spec_of(name: str, example: PyTree) -> PyTree:
     return jax.tree_util.tree_map_with_path(spec, example)
 
 
+def entry_spec(example: PyTree) -> PyTree:
+    """`spec_of` an example that has something to store."""
+    spec = spec_of("example", example)
+    if not jax.tree.leaves(spec):
+        raise ValueError(f"example: expected a pytree with at least one array, got {spec!r}.")
+    return spec
+
+
 def float_spec(name: str, example: PyTree) -> PyTree:
     """The shape of each leaf of an example, and the dtype that its statistics are held in."""
     spec = spec_of(name, example)
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, float_dtype(leaf.dtype)), spec)
 
 
-def validate(name: str, value: PyTree, like: PyTree, leading: Shape = (), remedy: str = _CHECK_EXAMPLE) -> PyTree:
+def validate(name: str, value: PyTree, like: PyTree, leading: Shape = (), remedy: str = CHECK_EXAMPLE) -> PyTree:
     """Returns `value` in the dtypes of `like`, or raises an error that names the leaf at fault.
 
     Args:
@@ -82,6 +90,13 @@ def as_array(name: str, value: ArrayLike) -> Any:
 def validate_array(name: str, value: ArrayLike, shape: Shape, dtype: DTypeLike, remedy: str = _RESHAPE) -> Any:
     """`validate` for an argument that is one array, and so may be written as a list."""
     return _cast(name, as_array(name, value), shape, jnp.dtype(dtype), remedy)
+
+
+def validate_floats(name: str, value: ArrayLike) -> jax.Array:
+    """One array of any shape, in the dtype to do arithmetic on it in."""
+    array = as_array(name, value)
+    floats: jax.Array = _cast(name, array, array.shape, float_dtype(jax.dtypes.canonicalize_dtype(array.dtype)), "")
+    return floats
 
 
 def validate_flags(name: str, value: Any, shape: Shape) -> Any:

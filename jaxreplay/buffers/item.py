@@ -7,7 +7,7 @@ import jax
 
 from jaxreplay.base.settings import Scalar, Static, check_size, compiled
 from jaxreplay.base.types import ArrayLike, AxisName, Count, Data, Example, Key, Leaf, PyTree
-from jaxreplay.base.validation import spec_of
+from jaxreplay.base.validation import entry_spec
 from jaxreplay.buffers.batch import Batch
 from jaxreplay.buffers.choices import Chosen
 from jaxreplay.buffers.protocol import Buffer
@@ -60,10 +60,7 @@ class ItemBuffer(Buffer[Batch]):
     def init(self, example: Example) -> BufferState[Example]: ...
     def init(self, example: PyTree) -> BufferState:
         """An empty state for entries like `example`: one without batch axes, or its `ShapeDtypeStruct`s."""
-        spec = spec_of("example", example)
-        if not jax.tree.leaves(spec):
-            raise ValueError(f"example: expected a pytree with at least one array, got {spec!r}.")
-        return self._init(spec=Static.of(spec), layout=for_platform())
+        return self._init(spec=Static.of(entry_spec(example)), layout=for_platform())
 
     def overwrite(
         self, state: BufferState[Data], ids: ArrayLike, data: PyTree, *, mask: ArrayLike | None = None

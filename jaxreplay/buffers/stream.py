@@ -6,11 +6,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.indices import validate_ids, validate_offsets
-from jaxreplay.base.settings import Static, check_choice, check_size, compiled, env_shape
+from jaxreplay.base.settings import Scalar, Static, check_choice, check_size, compiled, env_shape
 from jaxreplay.base.step import Transition, step_spec
 from jaxreplay.base.types import ArrayLike, Data, Padding, PyTree
-from jaxreplay.buffers import choices
+from jaxreplay.base.validation import check_key
+from jaxreplay.buffers import choices, goals
 from jaxreplay.buffers.batch import Batch
+from jaxreplay.buffers.goals import Goals, Strategy, Tail
 from jaxreplay.buffers.protocol import BatchT, Buffer, by_env
 from jaxreplay.reading.around import Extent, extent
 from jaxreplay.reading.stacks import Stacking, read_steps
@@ -88,6 +90,44 @@ class StreamBuffer(Buffer[BatchT], free=("frame_padding",)):
         check_choice("pad", pad, ("zeros", "edge"))
         named = validate_ids(ids)
         return _window(state, named, validate_offsets(offsets, named.shape), stacking=self._stacking, pad=pad)
+
+    def sample_goals(
+        self,
+        state: BufferState,
+        key: jax.Array,
+        ids: ArrayLike,
+        *,
+        strategy: Strategy = "future",
+        discount: Scalar | None = None,
+        tail: Tail = "renormalize",
+    ) -> Goals:
+        """Draws a goal for each item: the `next_obs` of a held step of its episode, finished or not.
+
+        Args:
+            state: The buffer's state. With `boundary="cross"` it is refused.
+            key: A PRNG key of either kind.
+            ids: Of any shape `[*B]`. For several goals an item, repeat them along one more axis.
+            strategy: By the item's `extent`, "future" draws an offset from 0 to `after`, "episode" one from
+                `-before` to `after`, and "final" takes `after`.
+            discount: From 0 to 1. With it "future" draws in proportion to `discount ** offset`, not uniformly.
+            tail: What becomes of that draw's chance beyond `after`. "renormalize" spreads it over the offsets that
+                are held, and with "clip" it falls on `after`.
+
+        Examples:
+            >>> import jaxreplay as jxr
+            >>> buffer, obs = jxr.TransitionBuffer(8), jnp.array([10, 11, 12, 3])
+            >>> state = buffer.init(Transition(0, 0, 0.0, 0, terminated=False, truncated=None))
+            >>> state = buffer.extend(state, Transition(obs, obs, obs, obs + 1, terminated=obs == 12, truncated=None))
+            >>> ids = buffer.newest(state, 4).ids
+            >>> buffer.sample_goals(state, jax.random.key(0), ids, strategy="final").obs.tolist()
+            [13, 13, 13, 4]
+        """
+        self._check(state)
+        check_key(key)
+        goals.check_options(state, strategy, discount, tail)
+        return goals.draw(
+            state, key, validate_ids(ids), discount, stacking=self._stacking, strategy=strategy, tail=tail
+        )
 
     def overwrite(
         self,

@@ -1,20 +1,28 @@
 """A buffer of n-step transitions."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
-from jaxreplay.base.settings import Scalar, check_count, check_number, is_concrete
+from jaxreplay.base.indices import validate_ids
+from jaxreplay.base.numerics import select
+from jaxreplay.base.settings import Scalar, check_count, check_number, compiled, is_concrete
+from jaxreplay.base.sharding import gathered
 from jaxreplay.base.step import Transition
-from jaxreplay.base.types import Count, Padding
+from jaxreplay.base.types import ArrayLike, Count, Padding, PyTree
+from jaxreplay.base.validation import validate_flags
+from jaxreplay.buffers import relabelling
 from jaxreplay.buffers.batch import Batch
 from jaxreplay.buffers.choices import Chosen
 from jaxreplay.buffers.stream import StreamBuffer
 from jaxreplay.items.rule import Rule
-from jaxreplay.reading.n_step import read_n_step
+from jaxreplay.reading.n_step import join_windows, read_n_step, read_windows
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.states.kinds import BufferState
+from jaxreplay.storage.ring import NO_ID
 
 
 class TransitionBatch(Batch[Transition]):
@@ -81,6 +89,66 @@ class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma", "horizon"
             check_count("horizon", self.horizon)
             if is_concrete(self.horizon) and int(self.horizon) > self.n_step:
                 raise ValueError(f"horizon: expected at most n_step={self.n_step}, got {self.horizon}. Raise n_step.")
+
+    def relabel(
+        self,
+        state: BufferState,
+        batch: TransitionBatch,
+        fn: Callable[..., Transition],
+        goals: PyTree = None,
+        *,
+        where: ArrayLike | None = None,
+    ) -> TransitionBatch:
+        """Makes each row's n-step transition again, from what `fn` makes of its stored steps. The store stays as it is.
+
+        The window stops at the first step that `fn` ends. Where `fn` takes away the episode's own end, the
+        step reads as truncated. A row whose item has gone comes back not `valid`.
+
+        Args:
+            state: The buffer's state.
+            batch: From this buffer, with any leading axes `[*B]`. Its ids, weights and the like are kept.
+            fn: `fn(step, goal)`, or without goals `fn(step)`, gives a `Transition` of the same shapes. It sees
+                one step without batch axes, with a one-step reward and the buffer's frame stacks.
+            goals: Any pytree with leading axes `[*B]`, such as `sample_goals(...).obs`.
+            where: `[*B]`, false for rows that are to come back as they were.
+
+        Examples:
+            >>> buffer, obs = TransitionBuffer(8, n_step=3, gamma=0.5), jnp.array([4, 5, 6])
+            >>> state = buffer.init(Transition(0, 0, 0.0, 0, terminated=False, truncated=None))
+            >>> state = buffer.extend(state, Transition(obs, obs, 0 * obs, obs + 1, terminated=obs < 0, truncated=None))
+            >>> def reach(step, goal):
+            ...     return step.replace(reward=step.next_obs == goal, terminated=step.next_obs == goal)
+            >>> row = buffer.relabel(state, buffer.newest(state, 1), reach, jnp.array([6]))[0]
+            >>> float(row.data.reward), int(row.lengths), float(row.discount)
+            (0.5, 2, 0.0)
+        """
+        self._check(state)
+        if not isinstance(batch, TransitionBatch) or batch.ids.shape != batch.valid.shape:
+            raise TypeError(f"batch: expected a TransitionBatch of this buffer, not of a Mixture, got {batch!r}.")
+        if not callable(fn):
+            raise TypeError(f"fn: expected a function of a step, got {type(fn).__name__}. It comes before the goals.")
+        batch, goals = gathered(batch), relabelling.validate_goals(goals, batch.ids.shape)
+        chosen = None if where is None else validate_flags("where", gathered(where), batch.ids.shape)
+        stored, lengths = self._windows(state, validate_ids(batch.ids))
+        return self._relabelled(batch, stored, relabelling.changed(fn, stored, goals), lengths, chosen)
+
+    @compiled
+    def _windows(self, state: BufferState, ids: jax.Array) -> tuple[Transition, jax.Array]:
+        return read_windows(state.steps, state.first_steps(ids), self._stacking, self.n_step, self.horizon)
+
+    @compiled
+    def _relabelled(
+        self,
+        batch: TransitionBatch,
+        stored: Transition,
+        changed: Transition,
+        lengths: jax.Array,
+        where: jax.Array | None,
+    ) -> TransitionBatch:
+        new = batch.replace(**join_windows(stored, changed, lengths, self.gamma)._asdict())
+        new = select(lengths > 0, new, jax.tree.map(jnp.zeros_like, new).replace(ids=jnp.full_like(new.ids, NO_ID)))
+        result: TransitionBatch = new if where is None else select(where, new, batch)
+        return result
 
     @property
     def _rule(self) -> Rule:

@@ -16,10 +16,12 @@ from jaxreplay.base.types import ArrayLike, Data, Padding, PyTree
 from jaxreplay.base.validation import as_array, spec_of
 from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.buffers.episode import EpisodeBatch, StepBatch
+from jaxreplay.buffers.goals import Goals, Strategy, Tail
 from jaxreplay.buffers.item import ItemBuffer
 from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.rollout import RolloutBuffer
 from jaxreplay.buffers.stream import StreamBuffer
+from jaxreplay.buffers.transition import TransitionBatch
 from jaxreplay.checkpoint import directory, file_format, saving
 from jaxreplay.checkpoint.files import PathLike
 from jaxreplay.reading.around import Extent
@@ -173,6 +175,28 @@ class Stateful(Generic[Data, BatchT]):
         """`EpisodeBuffer.sample_steps`, with a fresh key."""
         return self._draw(self._buffer.sample_steps, batch_size, recent=recent)
 
+    def sample_goals(
+        self,
+        ids: ArrayLike,
+        *,
+        strategy: Strategy = "future",
+        discount: Scalar | None = None,
+        tail: Tail = "renormalize",
+    ) -> Goals:
+        """The buffer's `sample_goals`, with a fresh key."""
+        return self._draw(self._buffer.sample_goals, ids, strategy=strategy, discount=discount, tail=tail)
+
+    def relabel(
+        self,
+        batch: TransitionBatch,
+        fn: Callable[..., Transition],
+        goals: PyTree = None,
+        *,
+        where: ArrayLike | None = None,
+    ) -> TransitionBatch:
+        """`TransitionBuffer.relabel`."""
+        return self._read(self._buffer.relabel, batch, fn, goals, where=where)
+
     def get(self, ids: ArrayLike) -> BatchT:
         """The buffer's `get`."""
         return self._read(self._buffer.get, ids)
@@ -293,12 +317,14 @@ class Stateful(Generic[Data, BatchT]):
             self._state = _untraced(_apply_in_place(write, state))
 
     def _read(self, method: Callable[..., Result], *arguments: PyTree, **options: PyTree) -> Result:
-        moved = (self._placed(given) if isinstance(given, jax.Array) else given for given in arguments)
-        return _untraced(method(self._allocated(), *moved, **options))
+        arguments, options = jax.tree.map(
+            lambda given: self._placed(given) if isinstance(given, jax.Array) else given, (arguments, options)
+        )
+        return _untraced(method(self._allocated(), *arguments, **options))
 
-    def _draw(self, method: Callable[..., Result], batch_size: int | tuple[int, int], **options: PyTree) -> Result:
+    def _draw(self, method: Callable[..., Result], argument: PyTree, **options: PyTree) -> Result:
         following, key = _split(self._key)
-        batch = _untraced(method(self._allocated(), key, batch_size, **options))
+        batch = self._read(method, key, argument, **options)
         self._key = following
         return batch
 

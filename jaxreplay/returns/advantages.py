@@ -11,6 +11,7 @@ from jaxreplay.base.node import Node
 from jaxreplay.base.settings import Scalar
 from jaxreplay.base.types import ArrayLike
 from jaxreplay.returns.recurrence import accumulate
+from jaxreplay.returns.skips import through_skips
 from jaxreplay.returns.trajectory import Trajectory, along_time, evaluate
 
 
@@ -39,6 +40,7 @@ def gae(
     mask: ArrayLike | None = None,
     time_axis: int | None = None,
     stop_gradient: bool = True,
+    skip: ArrayLike | None = None,
 ) -> Estimate:
     """Generalized advantage estimation (Schulman et al., 2016).
 
@@ -56,6 +58,9 @@ def gae(
         mask: Shaped like `terminated`. A false row gives 0, is never read and truncates the one before it.
         time_axis: Required when `rewards` has more than one axis.
         stop_gradient: Whether the result is a constant under differentiation.
+        skip: Shaped like `terminated`, true for rows that are not the agent's moves, such as a tool's tokens.
+            The step before a run of them in its episode, if there is one, takes the run's rewards undiscounted,
+            its last `next_values` and its flags. Skipped rows give 0, and their `values` are never read.
 
     Returns:
         Targets and advantages, each shaped like `rewards`, in at least float32.
@@ -68,7 +73,7 @@ def gae(
         ([2.25, 5.0, 4.0], [3.25, 7.0, 7.0])
     """
     return along_time(
-        _gae,
+        _gae_through_skips,
         time_axis,
         stop_gradient,
         rewards=rewards,
@@ -79,7 +84,12 @@ def gae(
         gamma=gamma,
         lam=lam,
         mask=mask,
+        skip=skip,
     )
+
+
+def _gae_through_skips(steps: Trajectory) -> Estimate:
+    return through_skips(_gae, steps)
 
 
 def _gae(steps: Trajectory) -> Estimate:
@@ -102,7 +112,7 @@ def td_advantage(
 ) -> Estimate:
     """The one-step target `r + d V'`, and the TD error `r + d V' - V` as the advantage.
 
-    Trajectory stand alone, so there is no time axis, and a truncation changes nothing.
+    Steps stand alone, so there is no time axis, and a truncation changes nothing.
 
     Args:
         rewards: Any shape.

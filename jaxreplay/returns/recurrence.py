@@ -32,6 +32,11 @@ def accumulate(terms: Terms, steps: Trajectory) -> jax.Array:
     return result
 
 
+def discounted_sum(steps: Trajectory) -> jax.Array:
+    """The recurrence of rewards alone."""
+    return accumulate(lambda row: (row.rewards, row.inside(row.gamma)), steps)
+
+
 def by_scan(terms: Terms, steps: Trajectory) -> jax.Array:
     """One trip a row, with all the arithmetic inside it, so that no intermediate array is written."""
 

@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.types import ArrayLike
-from jaxreplay.returns.recurrence import accumulate, accumulate_window
+from jaxreplay.returns.recurrence import accumulate_window, discounted_sum
+from jaxreplay.returns.skips import through_skips, without_skips
 from jaxreplay.returns.trajectory import Trajectory, along_time
 
 
@@ -16,6 +17,7 @@ def discounted_returns(
     horizon: int | jax.Array | None = None,
     mask: ArrayLike | None = None,
     time_axis: int | None = None,
+    skip: ArrayLike | None = None,
 ) -> jax.Array:
     """The discounted sum of the rewards from each step to the end of its episode.
 
@@ -29,6 +31,8 @@ def discounted_returns(
         horizon: The most rewards in one sum, at least 1; it may be traced. None sets no limit.
         mask: Shaped like `done`. A false row gives 0, is never read and ends the episode before it.
         time_axis: Required when `rewards` has more than one axis.
+        skip: Shaped like `done`, true for rows that are not the agent's moves. They give 0. The step before a run of
+            them in its episode, if there is one, takes the run's rewards undiscounted, and counts once in `horizon`.
 
     Returns:
         An array shaped like `rewards`, in at least float32.
@@ -49,13 +53,14 @@ def discounted_returns(
         gamma=gamma,
         horizon=horizon,
         mask=mask,
+        skip=skip,
     )
 
 
 def _discounted_returns(steps: Trajectory) -> jax.Array:
     if steps.window is not None:
-        return accumulate_window(steps, steps.rewards)
-    return accumulate(lambda row: (row.rewards, row.inside(row.gamma)), steps)
+        return without_skips(lambda steps: accumulate_window(steps, steps.rewards), steps)
+    return through_skips(discounted_sum, steps)
 
 
 def episode_totals(

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxreplay.base.node import Node
 from jaxreplay.base.numerics import float_dtype
-from jaxreplay.base.settings import check_choice, check_count, check_number, check_size, compiled
+from jaxreplay.base.settings import check_axis, check_choice, check_count, check_number, compiled
 from jaxreplay.base.sharding import gathered, is_split
 from jaxreplay.base.types import Shape
 from jaxreplay.base.validation import as_array, validate_array, validate_flags
@@ -44,6 +44,7 @@ class Trajectory(Node):
     rho_clip: Any = None
     pg_rho_clip: Any = None
     window: Any = None  # `n` or `horizon`
+    skip: Any = None
 
     @property
     def ends(self) -> jax.Array:
@@ -132,10 +133,7 @@ def _check_time_axis(time_axis: int | None, shape: Shape) -> int:
                 "[T, E], or time_axis=1 for sampled sequences [B, L]."
             )
         return 0
-    check_size("time_axis", time_axis, minimum=-len(shape))
-    if time_axis >= len(shape):
-        raise ValueError(f"time_axis: expected less than {len(shape)} for rewards of shape {shape}, got {time_axis}.")
-    return int(time_axis) % len(shape)
+    return check_axis("time_axis", time_axis, shape)
 
 
 def _check_arguments(arguments: dict[str, Any], axis: int | None) -> dict[str, Any]:
@@ -149,11 +147,11 @@ def _check_arguments(arguments: dict[str, Any], axis: int | None) -> dict[str, A
     fields = {}
     for name, value in (arguments | data).items():
         match name:
-            case "truncated" | "mask" | "horizon" if value is None:
+            case "truncated" | "mask" | "skip" | "horizon" if value is None:
                 pass
             case "terminated" | "done":
                 fields["terminated"] = validate_flags(name, value, flags)
-            case "truncated" | "mask":
+            case "truncated" | "mask" | "skip":
                 fields[name] = validate_flags(name, value, flags)
             case "n" | "horizon":
                 check_count(name, value)

@@ -1,4 +1,4 @@
-"""Uniform integers below a traced bound, with and without replacement."""
+"""Random integers below a traced bound: uniform, with and without replacement, and geometric."""
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,18 @@ def below(key: jax.Array, bound: jax.Array, shape: Shape) -> jax.Array:
     middle = high * bound
     carry = middle + _high_word(low, bound) < middle
     return (_high_word(high, bound) + carry.astype(jnp.uint32)).astype(jnp.int32)
+
+
+def geometric(key: jax.Array, ratio: jax.Array, most: jax.Array, *, clip: bool) -> jax.Array:
+    """For each entry of `most`, a draw k from 0 to it in proportion to `ratio ** k`, by inverting the distribution.
+
+    With `clip`, the last also takes the chance of all that lie beyond it.
+    """
+    # Small enough that a ratio of 1 is flat over any ring, and large enough that nothing underflows.
+    rate = jnp.maximum(-jnp.log(jnp.maximum(ratio, 1e-30)), 1e-20)
+    share = 1 if clip else -jnp.expm1(-rate * (most + 1).astype(jnp.float32))
+    draw = -jnp.log1p(-share * jax.random.uniform(key, most.shape, jnp.float32)) / rate
+    return jnp.minimum(jnp.minimum(draw, 2.0**30).astype(jnp.int32), most)
 
 
 def distinct_below(key: jax.Array, bound: jax.Array, draws: int, run: jax.Array) -> jax.Array:

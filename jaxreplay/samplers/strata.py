@@ -15,11 +15,11 @@ def stratify(key: jax.Array, shape: Shape, depth: int) -> tuple[jax.Array, jax.A
     level = jax.lax.broadcasted_iota(jnp.uint32, (depth, *shape), 0)
     draws = (word(seed[None], stride[None], level) >> 8).astype(jnp.float32) * 2.0**-24
     before, after = (word(seed[..., :1], stride[..., :1], n) for n in (depth, depth + 1))
-    stratum = _shuffled(shape, before, after).astype(jnp.float32)
+    stratum = shuffled(shape, before, after).astype(jnp.float32)
     return stratum / shape[-1], (stratum + 1) / shape[-1], draws
 
 
-def _shuffled(shape: Shape, before: jax.Array, after: jax.Array) -> jax.Array:
+def shuffled(shape: Shape, before: jax.Array, after: jax.Array) -> jax.Array:
     """A fixed shuffle between two random rotations gives each row any stratum alike, without a sort."""
     size = shape[-1]
     shuffle = jnp.asarray(np.random.default_rng(size).permutation(size), jnp.uint32)

@@ -117,3 +117,23 @@ class RolloutState(Generic[Data], State):
 
     def count_items(self) -> jax.Array:
         return jnp.sum(self.store.count, -1, jnp.int32)
+
+
+class QueueState(Generic[Data], State):
+    """What a `Queue` holds. Its fields are private: read it through the queue's methods."""
+
+    store: Entries
+    dropped: jax.Array  # []
+
+    @property
+    def batch_shape(self) -> Shape:
+        return tuple(self.dropped.shape)
+
+    def count_items(self) -> jax.Array:
+        return jnp.sum(self.store.ring.count, -1, jnp.int32)
+
+    def records(self) -> dict[str, PyTree]:
+        return self.store.records() | {"dropped": self.dropped}
+
+    def with_records(self, records: dict[str, PyTree]) -> "QueueState[Data]":
+        return self.replace(store=self.store.with_records(records), dropped=records["dropped"])

@@ -97,9 +97,11 @@ class Ring(Node):
         """The ring with only the newest `n` rows of each environment."""
         return self.replace(count=jnp.minimum(self.count, n))
 
-    def append(self, mask: jax.Array) -> tuple[Self, Place]:
-        """The ring after taking the rows of `[T, E]` that `mask` selects, and where each goes."""
+    def append(self, mask: jax.Array, most: jax.Array | None = None) -> tuple[Self, Place]:
+        """The ring after taking the rows of `[T, E]` that `mask` selects, or the first `most`, and where each goes."""
         taken = running_count(mask)
+        if most is not None:
+            mask, taken = mask & (taken <= most[None]), jnp.minimum(taken, most[None])
         place = Place(self.shift(self.head[None], taken - 1), self.envs[None], mask)
         return self.advance(taken[-1]), place
 

@@ -78,7 +78,7 @@ class RunningExpWeightedAverage(Settings, leaves=("rate",)):
     def _update(
         self, state: ExpWeightedAverageState, x: PyTree, mask: jax.Array | None, *, axis_name: AxisName
     ) -> ExpWeightedAverageState:
-        rows, mask = _in_order(x, leading_shape("x", x, self.mean(state)), mask, axis_name)
+        rows, mask = all_rows(x, leading_shape("x", x, self.mean(state)), mask, axis_name)
 
         def average(rows: jax.Array, mean: Sum, dropped: Sum) -> tuple[Sum, Sum]:
             rate, gaps = jnp.asarray(self.rate, rows.dtype), mean.distance_to(jnp.where(widen(mask, rows), rows, 0))
@@ -150,7 +150,7 @@ class RunningAveragedWindow(Settings):
         self, state: AveragedWindowState, x: PyTree, mask: jax.Array | None, *, axis_name: AxisName
     ) -> AveragedWindowState:
         window = int(self.window)
-        rows, mask = _in_order(x, leading_shape("x", x, self._row_spec(state)), mask, axis_name)
+        rows, mask = all_rows(x, leading_shape("x", x, self._row_spec(state)), mask, axis_name)
 
         def push(new: jax.Array, ring: jax.Array, cursor: jax.Array, size: jax.Array, dropped: Sum) -> PyTree:
             counted, spoiled = split_finite(new, mask)
@@ -180,7 +180,7 @@ def _later(counted: jax.Array) -> jax.Array:
     return jax.lax.cumsum(ones, reverse=True) - ones
 
 
-def _in_order(x: PyTree, leading: Shape, mask: jax.Array | None, axis_name: AxisName) -> tuple[PyTree, jax.Array]:
+def all_rows(x: PyTree, leading: Shape, mask: jax.Array | None, axis_name: AxisName) -> tuple[PyTree, jax.Array]:
     """All devices' rows `[N, *S]`, and their mask `[N]`."""
 
     def flatten(leaf: jax.Array) -> jax.Array:

@@ -21,6 +21,8 @@ def every_buffer(capacity):
         "cross": jxr.SequenceBuffer(capacity, 4, boundary="cross", compact=True, **envs),
         "episode": jxr.EpisodeBuffer(capacity, 8, sampler=PRIORITIZED, **envs),
         "rollout": jxr.RolloutBuffer(capacity // ENVS, **envs),
+        "queue": jxr.Queue(capacity),
+        "mixture": jxr.Mixture([jxr.TransitionBuffer(capacity, n_step=n, sampler=PRIORITIZED) for n in (1, 2)], [1, 3]),
     }
 
 
@@ -28,14 +30,24 @@ def arguments(buffer, obs, seeds=()):
     """An abstract state, step and key for `whole_step`. `obs` serves as the extras too."""
     example = jxr.Transition(obs, 0, 0.0, obs, terminated=False, truncated=False, extras=obs)
     envs = () if getattr(buffer, "num_envs", None) is None else (ENVS,)
+    init = (
+        (lambda x: tuple(part.init(x) for part in buffer.buffers)) if isinstance(buffer, jxr.Mixture) else buffer.init
+    )
     step = jax.eval_shape(lambda x: jax.tree.map(lambda leaf: jnp.full(envs + leaf.shape, leaf), x), example)
-    one = jax.eval_shape(buffer.init, example), step, jax.eval_shape(jax.random.key, 0)
+    one = jax.eval_shape(init, example), step, jax.eval_shape(jax.random.key, 0)
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((*seeds, *leaf.shape), leaf.dtype), one)
 
 
 def whole_step(buffer, state, step, key):
     """It overwrites in both ways that are in place: before a field is read, and with values made from that read."""
+    if isinstance(buffer, jxr.Mixture):
+        state = state[0], buffer.buffers[1].add(state[1], step)
+        drawn = buffer.sample(state, key, (2, BATCH))
+        return buffer.update_priorities(state, drawn.ids, drawn.data.reward), drawn
     state = buffer.add(state, step)
+    if isinstance(buffer, jxr.Queue):
+        state, taken = buffer.take(state, 2)
+        return buffer.add(state, step), taken
     if isinstance(buffer, jxr.RolloutBuffer):
         return buffer.add_at(state, step, step.action[0]), buffer.size(state)
     if isinstance(buffer, jxr.ItemBuffer):
@@ -49,9 +61,14 @@ def whole_step(buffer, state, step, key):
     last = buffer.extent(state, drawn.ids).after
     state = buffer.overwrite(state, drawn.ids, offsets=last, reward=drawn.weights, extras=extras)
     batch, window = buffer.get(state, drawn.ids), buffer.read(state, drawn.ids, range(-1, 1), pad="edge")
+    goals = None
+    if getattr(buffer, "boundary", None) != "cross":
+        goals = buffer.sample_goals(state, key, drawn.ids, discount=0.9).obs
+        if isinstance(buffer, jxr.TransitionBuffer):
+            batch = buffer.relabel(state, batch, lambda step, goal: step.replace(obs=goal), goals, where=last > 1)
     state = buffer.overwrite(state, drawn.ids, offsets=range(-1, 1), action=window.data.action + 1)
     state = buffer.update_priorities(state, drawn.ids, window.data.reward[:, 0])
-    return state, (batch.data.replace(action=None), window)
+    return state, (batch.data.replace(action=None), window, goals)
 
 
 def looped(buffer, seeds=()):

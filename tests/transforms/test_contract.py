@@ -81,6 +81,11 @@ def tracked(subject, state, data):
     return state, subject.read(state)
 
 
+def ranked(subject, state, data):
+    state = subject.update(state, data["reward"], mask=data["mask"])
+    return state, subject.read(state)
+
+
 def traced(subject, table, data):
     table = subject.decay(subject.update(subject.reset(table, data["done"][0]), data["index"]), 0.5)
     return table, table
@@ -100,6 +105,7 @@ CASES = {
     "minmax": Case(jxr.MinMaxNormalizer({"x": jxr.Box(-2, [2, np.inf])}), normalized, ITEM),
     "reward": Case(jxr.RewardNormalizer(0.9, num_envs=ENVS), scaled, (0.0,)),
     "tracker": Case(jxr.EpisodeTracker(num_envs=ENVS), tracked, (0.0,)),
+    "percentiles": Case(jxr.PercentileScale(rate=0.5, floor=0.01), ranked),
     "trace": Case(jxr.EligibilityTrace((2, 2), "accumulating"), traced),
 }
 

@@ -1,0 +1,174 @@
+"""Batches that are drawn from several buffers in fixed shares."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Generic
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.base.indices import validate_ids
+from jaxreplay.base.settings import Scalar, Settings, check_number, compiled, is_concrete
+from jaxreplay.base.types import ArrayLike, AxisName, PyTree
+from jaxreplay.base.validation import check_key
+from jaxreplay.buffers import choices
+from jaxreplay.buffers.batch import Batch, NotEnoughData
+from jaxreplay.buffers.protocol import BatchT, Buffer
+from jaxreplay.samplers.strata import shuffled
+from jaxreplay.states.kinds import BufferState
+from jaxreplay.storage.ring import NO_ID
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
+    """Draws each batch from several buffers, such as half from demonstrations and half from the agent's own steps.
+
+    It has no state: add to each buffer as usual, and pass their states as a tuple in the order of `buffers`.
+
+    Attributes:
+        buffers: Sampling buffers whose batches have one structure. They may differ in capacity, `num_envs`,
+            `n_step`, `compact` and sampler.
+        shares: One number for each buffer, at least 0. Only their ratios count. They fix shapes, so they
+            cannot be traced.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> buffer = jxr.ItemBuffer(8)
+        >>> states = buffer.add(buffer.init(0), 1), buffer.add(buffer.init(0), 2)
+        >>> sorted(Mixture([buffer, buffer], [1, 3]).sample(states, jax.random.key(0), 4).data.tolist())
+        [1, 2, 2, 2]
+    """
+
+    buffers: Sequence[Buffer[BatchT]]
+    shares: Sequence[float]
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.buffers, list | tuple) and all(isinstance(b, Buffer) for b in self.buffers)):
+            raise TypeError(f"buffers: expected a list or tuple of buffers that sample, got {self.buffers!r}.")
+        if not is_concrete(self.shares):
+            raise TypeError("shares: expected numbers, got traced values. They fix shapes, so close over them.")
+        if np.shape(self.shares) != (len(self.buffers),):
+            raise ValueError(f"shares: expected one for each of {len(self.buffers)} buffers, got {self.shares!r}.")
+        shares = tuple(np.asarray(self.shares).tolist())
+        for i, share in enumerate(shares):
+            check_number(f"shares[{i}]", share, 0, ends="[)")
+        if not any(shares):
+            raise ValueError(f"shares: expected one above 0, got {self.shares!r}.")
+        vars(self).update(buffers=tuple(self.buffers), shares=shares)
+
+    def sample(
+        self,
+        states: Sequence[BufferState],
+        key: jax.Array,
+        batch_size: int | tuple[int, int],
+        *,
+        beta: Scalar | None = None,
+        axis_name: AxisName = None,
+    ) -> BatchT:
+        """Draws batches that each hold exactly the shares, in shuffled order. The arguments are a buffer's.
+
+        Rows that are left over by rounding go to the largest remainders, and of equal ones to the earlier buffer.
+        `weights` and `priorities` are each buffer's own, and `probabilities` its own times its part of the batch.
+        `ids` have one more axis, and mean something only to this mixture.
+
+        Raises:
+            NotEnoughData: If a concrete state that has rows to give holds too little. Under a trace only its
+                rows are not `valid`.
+        """
+        self._check(states)
+        *batches, size = choices.batch_shape(batch_size)
+        check_key(key)
+        order_key, *keys = _split(key, n=len(states) + 1)
+        parts = {}
+        for i, rows in enumerate(self._rows(size)):
+            if not rows:
+                continue
+            try:
+                shape = (batches[0], rows) if batches else rows
+                parts[i] = self.buffers[i].sample(states[i], keys[i], shape, beta=beta, axis_name=axis_name)
+            except NotEnoughData as error:
+                raise NotEnoughData(f"states[{i}]: {error}") from None
+        _check_alike(parts, len(batches) + 1)
+        mixed: BatchT = _mix(parts, order_key)
+        return mixed
+
+    def can_sample(self, states: Sequence[BufferState]) -> jax.Array:
+        """Whether every buffer with a share above 0 can."""
+        self._check(states)
+        each = zip(self.buffers, states, self.shares, strict=True)
+        return functools.reduce(jnp.logical_and, [buffer.can_sample(state) for buffer, state, share in each if share])
+
+    def update_priorities(
+        self, states: Sequence[BufferState], ids: ArrayLike, priorities: ArrayLike
+    ) -> tuple[BufferState, ...]:
+        """Gives each buffer the priorities of its own rows. `priorities` has the batch's axes."""
+        self._check(states)
+        sources, own = self.sources(ids), validate_ids(ids)[..., 1]
+        return tuple(
+            buffer.update_priorities(state, jnp.where(sources == i, own, NO_ID), priorities)
+            for i, (buffer, state) in enumerate(zip(self.buffers, states, strict=True))
+        )
+
+    def sources(self, ids: ArrayLike) -> jax.Array:
+        """For each row of a batch, also one that is not `valid`, the index of the buffer that it came from."""
+        named = validate_ids(ids)
+        if named.shape[-1:] != (2,):
+            raise ValueError(f"ids: expected those of this mixture's batch, with a last axis of 2, got {named.shape}.")
+        return jnp.asarray(named[..., 0], jnp.int32)
+
+    def _rows(self, size: int) -> list[int]:
+        shares = [
+            Fraction(str(share)) for share in self.shares
+        ]  # as written, so that 0.1 and 0.3 tie where they should
+        exact = [size * share / sum(shares) for share in shares]
+        rounded_up = sorted(range(len(exact)), key=lambda i: -(exact[i] % 1))[: size - sum(map(int, exact))]
+        return [int(rows) + (i in rounded_up) for i, rows in enumerate(exact)]
+
+    def _check(self, states: Sequence[BufferState]) -> None:
+        if not isinstance(states, list | tuple):
+            raise TypeError(f"states: expected a tuple with the state of each buffer, got {type(states).__name__}.")
+        if len(states) != len(self.buffers):
+            raise ValueError(f"states: expected one for each of {len(self.buffers)} buffers, got {len(states)}.")
+
+
+def _check_alike(parts: Mapping[int, Batch], axes: int) -> None:
+    def row(batch: Batch) -> dict[str, str]:
+        leaves = jax.tree_util.tree_leaves_with_path(batch)
+        types = {jax.tree_util.keystr(path): f"{leaf.dtype}{list(leaf.shape[axes:])}" for path, leaf in leaves}
+        return {"": type(batch).__name__} | types | {"'s structure": str(jax.tree.structure(batch))}
+
+    (first, expected), *others = ((i, row(batch)) for i, batch in parts.items())
+    for i, found in others:
+        for path in expected | found:
+            if expected.get(path) != found.get(path):
+                raise ValueError(
+                    f"buffers: expected batches of one structure, but batch{path} is {expected.get(path)} from "
+                    f"buffers[{first}] and {found.get(path)} from buffers[{i}]. Give init the same example, and use "
+                    "one kind of buffer with the same length and frame_stack."
+                )
+
+
+@compiled
+def _split(key: jax.Array, *, n: int) -> tuple[jax.Array, ...]:
+    return tuple(jax.random.split(key, n))
+
+
+@compiled
+def _mix(parts: Mapping[int, Batch], key: jax.Array) -> PyTree:
+    *batches, _ = next(iter(parts.values())).valid.shape
+    size, axis = sum(part.valid.shape[-1] for part in parts.values()), len(batches)
+
+    def labelled(source: int, part: Batch) -> Batch:
+        ids = jnp.stack([jnp.full_like(part.ids, source), part.ids], -1)
+        return part.replace(ids=ids, probabilities=part.probabilities * (part.valid.shape[-1] / size))
+
+    order = shuffled((*batches, size), *jnp.unstack(jax.random.bits(key, (2, *batches, 1), jnp.uint32)))
+    index = (*jnp.indices(order.shape, jnp.uint32)[:-1], order)
+
+    def mixed(*leaves: jax.Array) -> jax.Array:
+        return jnp.concatenate(leaves, axis).at[index].get(mode="promise_in_bounds")
+
+    return jax.tree.map(mixed, *(labelled(source, part) for source, part in parts.items()))

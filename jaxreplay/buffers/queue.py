@@ -1,0 +1,128 @@
+"""A queue of anything, whose entries are taken once each."""
+
+import dataclasses
+from typing import overload
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.base.loops import read_first, with_derivative_of
+from jaxreplay.base.settings import Settings, Static, check_size, compiled, is_concrete
+from jaxreplay.base.types import ArrayLike, Data, Example, Key, Leaf, PyTree
+from jaxreplay.base.validation import entry_spec
+from jaxreplay.buffers.batch import Batch, NotEnoughData
+from jaxreplay.buffers.choices import assemble
+from jaxreplay.samplers.uniform import ALIKE
+from jaxreplay.states.checks import check_buffer_state
+from jaxreplay.states.kinds import FixedSettings, QueueState
+from jaxreplay.storage.entries import Entries
+from jaxreplay.storage.layout import Layout, for_platform
+from jaxreplay.storage.ring import Place, check_slots
+from jaxreplay.storage.table import Table
+from jaxreplay.writing import queues
+
+
+@dataclasses.dataclass(frozen=True)
+class Queue(Settings):
+    """Entries of any pytree, first in and first out, as between IMPALA's actors and its learner.
+
+    It never overwrites. Adding more than there is `room` for raises `ValueError` when concrete, and adds
+    nothing. Under a trace the first that fit go in, and the rest are counted in `dropped`.
+
+    Attributes:
+        capacity: How many entries it holds.
+
+    Examples:
+        >>> queue = Queue(4)
+        >>> state, batch = queue.take(queue.add(queue.init(0), jnp.array([7, 8, 9])), 2)
+        >>> batch.data.tolist(), int(queue.size(state)), int(queue.room(state))
+        ([7, 8], 1, 3)
+    """
+
+    capacity: int
+
+    def __post_init__(self) -> None:
+        self._drop_numpy_scalars()
+        check_size("capacity", self.capacity)
+        check_slots("capacity", self.capacity)
+
+    @overload
+    def init(self, example: Leaf) -> QueueState[jax.Array]: ...
+    @overload
+    def init(self, example: dict[Key, PyTree]) -> QueueState[dict[Key, PyTree]]: ...
+    @overload
+    def init(self, example: Example) -> QueueState[Example]: ...
+    def init(self, example: PyTree) -> QueueState:
+        """An empty state for entries like `example`: one without batch axes, or its `ShapeDtypeStruct`s."""
+        return self._init(spec=Static.of(entry_spec(example)), layout=for_platform())
+
+    def add(self, state: QueueState[Data], data: PyTree, *, mask: ArrayLike | None = None) -> QueueState[Data]:
+        """Appends one entry, or those along any leading axes in row-major order, where `mask` is true."""
+        self._check(state)
+        return queues.add(state, data, mask).apply(state)
+
+    def extend(self, state: QueueState[Data], data: PyTree, *, mask: ArrayLike | None = None) -> QueueState[Data]:
+        """The same as `add`."""
+        return self.add(state, data, mask=mask)
+
+    def take(self, state: QueueState[Data], n: int) -> tuple[QueueState[Data], Batch[Data]]:
+        """Removes the oldest `n` entries. Returns the new state, and a batch `[n]` of them in order, each of weight 1.
+
+        Raises:
+            NotEnoughData: If a concrete state holds fewer. Under a trace none is taken, and no row is `valid`.
+        """
+        self._check(state)
+        check_size("n", n)
+        if n > self.capacity:
+            raise ValueError(f"n: expected at most the capacity, {self.capacity}, got {n}. It could never be taken.")
+        if is_concrete(state) and is_concrete(size := state.count_items()) and int(size) < n:
+            raise NotEnoughData(f"The queue holds {size} entries and take needs {n}. Add more, or ask size first.")
+        return _take(state, n=int(n))
+
+    def size(self, state: QueueState) -> jax.Array:
+        """How many entries it holds."""
+        self._check(state)
+        return state.count_items()
+
+    def room(self, state: QueueState) -> jax.Array:
+        """How many more would fit."""
+        return self.capacity - self.size(state)
+
+    def dropped(self, state: QueueState) -> jax.Array:
+        """How many entries were left out under a trace, since `init` or `clear`."""
+        self._check(state)
+        return jnp.copy(state.dropped)
+
+    def clear(self, state: QueueState[Data]) -> QueueState[Data]:
+        """Empties the queue without rewriting the store."""
+        self._check(state)
+        return queues.clear().apply(state)
+
+    @property
+    def _fixed_settings(self) -> FixedSettings:
+        return ("buffer", type(self).__name__), *self._fixed()
+
+    def _init(self, *, spec: Static, layout: Layout) -> QueueState:
+        store = Entries.empty(self.capacity, spec.tree(), layout)
+        return QueueState(store, self._fixed_settings, jnp.zeros((), jnp.int32))
+
+    def _check(self, state: QueueState) -> None:
+        check_buffer_state(state, QueueState, self)
+
+
+@compiled
+def _take(state: QueueState, *, n: int) -> tuple[QueueState, Batch]:
+    ring, enough = state.store.ring, state.store.ring.size >= n
+    rows = ring.shift(ring.oldest, jnp.arange(n, dtype=jnp.int32))
+    place = Place(rows, jnp.zeros_like(rows), jnp.broadcast_to(enough, rows.shape))
+
+    def plain(table: Table, place: Place, count: jax.Array) -> PyTree:
+        return table.read(place), count
+
+    # An add often follows, into the room that this makes. It needs the count, and so comes after the read.
+    def ordered(table: Table, place: Place, count: jax.Array) -> PyTree:
+        return read_first(lambda same: table.read(place.only(same >= n)), count, (table, place))
+
+    data, count = with_derivative_of(plain, ordered)(state.store.table, place, ring.count)
+    store = state.store.replace(ring=ring.replace(count=jnp.where(enough, count - n, count)))
+    return state.replace(store=store), assemble(ring, ALIKE.chances(ring, place), 1.0).replace(data=data)

@@ -1,0 +1,97 @@
+"""Figures of the numbers along one axis: a group's advantages, and a sequence's priority."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.base.settings import Scalar, check_axis, check_choice, check_number, compiled
+from jaxreplay.base.types import ArrayLike
+from jaxreplay.base.validation import validate_floats, validate_mask
+
+
+def group_advantages(
+    rewards: ArrayLike,
+    *,
+    axis: int,
+    baseline: Literal["mean", "leave_one_out"] = "mean",
+    normalize: bool = True,
+    epsilon: Scalar = 1e-6,
+    mask: ArrayLike | None = None,
+) -> jax.Array:
+    """Each reward against the others of its group, as in GRPO (Shao et al., 2024) and RLOO.
+
+    A group of equal rewards, or of one, gives exactly 0.
+
+    Args:
+        rewards: Any shape, with one reward for each member of a group along `axis`.
+        axis: The axis of a group, such as the answers to one prompt.
+        baseline: What is subtracted: the group's "mean", or with "leave_one_out" that of the others.
+        normalize: Whether to divide by the group's sample standard deviation plus `epsilon`.
+        epsilon: At least 0.
+        mask: Shaped like `rewards`. A false entry gives 0, is never read and is no member.
+
+    Returns:
+        An array shaped like `rewards`, in at least float32.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> jxr.group_advantages([[1, 0, 0, 0], [3, 3, 3, 3]], axis=1, epsilon=0).tolist()
+        [[1.5, -0.5, -0.5, -0.5], [0.0, 0.0, 0.0, 0.0]]
+    """
+    given = validate_floats("rewards", rewards)
+    check_choice("baseline", baseline, ("mean", "leave_one_out"))
+    check_choice("normalize", normalize, (True, False))
+    check_number("epsilon", epsilon, 0, ends="[)")
+    axis, members = check_axis("axis", axis, given.shape), validate_mask(mask, given.shape)
+    return _advantages(given, members, epsilon, axis=axis, others=baseline != "mean", normalize=bool(normalize))
+
+
+def sequence_priorities(td_errors: ArrayLike, *, mask: ArrayLike | None, eta: Scalar = 0.9) -> jax.Array:
+    """R2D2's priority of each sequence (Kapturowski et al., 2019): `eta * max + (1 - eta) * mean` of `|td_errors|`.
+
+    Args:
+        td_errors: `[*B, L]`, with time as the last axis.
+        mask: `[*B, L]`, false for padding and burn-in, which are never read. None counts every step.
+        eta: In `[0, 1]`.
+
+    Returns:
+        `[*B]`, in at least float32, and 0 for a sequence without a step that counts.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> jxr.sequence_priorities([[1, -2, 6, 99]], mask=[[1, 1, 1, 0]], eta=0.5).tolist()
+        [4.5]
+    """
+    errors = validate_floats("td_errors", td_errors)
+    if not errors.ndim:
+        raise ValueError("td_errors: expected an array whose last axis is time, got a scalar.")
+    check_number("eta", eta, 0, 1)
+    return _priorities(errors, validate_mask(mask, errors.shape), eta)
+
+
+@compiled
+def _advantages(
+    rewards: jax.Array, mask: jax.Array, epsilon: Scalar, *, axis: int, others: bool, normalize: bool
+) -> jax.Array:
+    def total(x: jax.Array) -> jax.Array:
+        return jnp.sum(jnp.where(mask, x, 0), axis, keepdims=True)
+
+    count = total(jnp.ones_like(rewards))
+    # From one member's reward, equal ones are exactly 0 apart. From a rounded mean they need not be.
+    member = jnp.max(rewards, axis, keepdims=True, where=mask, initial=jnp.finfo(rewards.dtype).min)  # type: ignore[no-untyped-call]
+    gaps = jnp.where(mask, rewards, member) - member
+    deviations = jnp.where(mask, gaps - total(gaps) / jnp.maximum(count, 1), 0)
+    advantages = deviations * (count / jnp.maximum(count - 1, 1)) if others else deviations
+    if not normalize:
+        return advantages
+    variance = total(deviations**2) / jnp.maximum(count - 1, 1)
+    std = jnp.sqrt(jnp.where(variance == 0, 1, variance))
+    return advantages / (std + jnp.asarray(epsilon, std.dtype))
+
+
+@compiled
+def _priorities(td_errors: jax.Array, mask: jax.Array, eta: Scalar) -> jax.Array:
+    sizes, eta = jnp.where(mask, jnp.abs(td_errors), 0), jnp.asarray(eta, td_errors.dtype)
+    mean = sizes.sum(-1) / jnp.maximum(mask.sum(-1), 1).astype(sizes.dtype)
+    return eta * sizes.max(-1, initial=0) + (1 - eta) * mean

@@ -1,0 +1,48 @@
+"""The writes of `Queue`."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.base.numerics import count_true, saturating_add
+from jaxreplay.base.settings import compiled, is_concrete
+from jaxreplay.base.sharding import gathered
+from jaxreplay.base.types import ArrayLike, PyTree
+from jaxreplay.base.validation import leading_shape, validate, validate_mask
+from jaxreplay.states.kinds import QueueState
+from jaxreplay.writing.write import Write
+
+
+def add(state: QueueState, data: PyTree, mask: ArrayLike | None) -> Write:
+    store, (data, mask) = state.store, gathered((data, mask))
+    leading = leading_shape("data", data, store.spec())
+    data, chosen = validate("data", data, store.spec(), leading), validate_mask(mask, leading)
+    if is_concrete(state, chosen):
+        given, room = int(jax.device_get(chosen).sum()), store.ring.capacity - jax.device_get(store.ring.count).item()
+        if given > room:
+            raise ValueError(
+                f"data: the queue has room for {room} entries, got {given}. It never overwrites: take some first, "
+                "or raise capacity."
+            )
+    return Write(_push, (data, chosen))
+
+
+def clear() -> Write:
+    return Write(_clear)
+
+
+@compiled
+def _push(state: QueueState, data: PyTree, mask: jax.Array) -> QueueState:
+    if not mask.size:
+        return state
+    data, mask = jax.tree.map(lambda leaf: leaf.reshape(mask.size, 1, *leaf.shape[mask.ndim :]), (data, mask))
+    before = state.store.ring
+    ring, place = before.append(mask, most=before.capacity - before.count)
+    store = state.store.replace(ring=ring, table=state.store.table.write(place, data))
+    return state.replace(
+        store=store, dropped=saturating_add(state.dropped, (count_true(mask) + before.count - ring.count)[0])
+    )
+
+
+@compiled
+def _clear(state: QueueState) -> QueueState:
+    return state.replace(store=state.store.clear(), dropped=jnp.zeros_like(state.dropped))
