@@ -119,6 +119,15 @@ def test_returns(tool):
     assert_same(tool(estimates, *arguments), estimates(*arguments))
 
 
+@pytest.mark.parametrize("name", slow_but(["rollout"], ["three-step", "rollout"]))
+def test_checkify_takes_a_batch_of_states(name):
+    def run(state):
+        return BUFFERS[name].size(use(BUFFERS[name], state)[0]) if name != "rollout" else use(BUFFERS[name], state)
+
+    states = jax.tree.map(lambda leaf: np.stack([leaf] * 2), BUFFERS[name].init(EXAMPLE))
+    assert_same(row(checked(jax.vmap(run), states), 1), run(BUFFERS[name].init(EXAMPLE)))
+
+
 @pytest.mark.parametrize("faulty", [False, True])
 def test_checkify_finds_the_users_own_fault_under_vmap_and_grad(faulty):
     buffer = jxr.ItemBuffer(4, sampler=jxr.Prioritized())

@@ -84,6 +84,14 @@ def test_a_wide_id_does_not_wrap_to_an_item(x64):
         assert ITEMS.get(state, given).valid.tolist() == [True, False, False, False]
 
 
+def test_an_index_beyond_a_batch_neither_wraps_nor_is_clipped():
+    batch = ITEMS.get_all(ITEMS.add(ITEMS.init(0), np.arange(4)))
+    assert batch[np.array([1, -1])].data.tolist() == [1, 3]
+    for index in (2**32 + 1, 4):
+        with pytest.raises(IndexError):
+            batch[np.array([index])]
+
+
 def test_a_missing_reward_is_told_to_pass_zero():
     with pytest.raises(TypeError, match=r"example.reward: .* pass 0.0"):
         STREAM.init(EXAMPLE.replace(reward=None))
@@ -98,7 +106,7 @@ STATISTICS = {
 }
 
 
-@pytest.mark.parametrize("spoiler", [np.nan, np.inf, -np.inf, 1e300])
+@pytest.mark.parametrize("spoiler", [np.nan, np.inf, -np.inf, 1e300, 1e30])
 def test_one_nan_does_not_spoil_a_normalizer(spoiler):
     normalizer = jxr.StandardNormalizer(prior_count=0)
     state = normalizer.init(0.0)
@@ -107,9 +115,20 @@ def test_one_nan_does_not_spoil_a_normalizer(spoiler):
     assert (normalizer.denormalize(state, np.array([0, 1])).tolist(), normalizer.dropped(state)) == ([4, 6], 1)
 
 
+def test_a_huge_value_that_comes_first_does_not_keep_the_others_out():
+    stats, scaler = jxr.RunningStandardization(prior_count=0), jxr.RewardNormalizer(0.5, num_envs=2)
+    moments = stats.update(stats.update(stats.init(0.0), 1e30), np.array([2, 6]))
+    scales = scaler.init(0.0)
+    for rewards in ([1e30, 1], [1, 1]):
+        scales = scaler.update(scales, rewards, done=[0, 0])
+    assert (stats.mean(moments), stats.dropped(moments), scaler.dropped(scales)) == (4, 1, 1)
+
+
 def test_a_batch_whose_variance_overflows_is_left_out_of_that_element():
     stats = jxr.RunningStandardization(prior_count=0)
-    state = stats.update(stats.update(stats.init(np.zeros(2)), np.array([[2, 2], [6, 6]])), np.array([[1e30, 4]] * 2))
+    state = stats.update(
+        stats.update(stats.init(np.zeros(2)), np.array([[2, 2], [6, 6]])), np.array([[1.8e19, 4], [-1.8e19, 4]])
+    )
     assert (stats.mean(state).tolist(), stats.std(state)[0], stats.dropped(state).tolist()) == ([4, 4], 2, [2, 0])
 
 
@@ -154,7 +173,7 @@ def test_a_spoiled_reward_counts_as_none_and_still_ends_its_episode():
 @pytest.mark.parametrize("window", [None, 2])
 def test_a_spoiled_target_is_no_visit(window):
     rate = jxr.VarianceParameter(0.5, increasing=True, window=window, shape=2)
-    target, factor = np.array([1, np.nan, 3, 1e30, 2, 7, 4]), np.array([1, 1, 1, 1, np.inf, 1, 1])
+    target, factor = np.array([1e30, 1, np.nan, 3, 2, 7, 4]), np.array([1, 1, 1, 1, np.inf, 1, 1])
     state = rate.update(rate.init(), np.ones(7, int), target=target, factor=factor)
     assert_same(rate.read(state), rate.read(rate.update(rate.init(), np.ones(4, int), target=[1, 3, 7, 4])))
     assert rate.dropped(state).tolist() == [0, 3]
@@ -185,6 +204,13 @@ def test_buffers_take_explicitly_sharded_data(split):
         return buffer.get(state, ids), ROLLOUT.get_all(ROLLOUT.add_at(ROLLOUT.init(0), data.obs, data.obs - 1))
 
     assert_same(run(split(data), split), run(data, lambda ids: ids))
+
+
+def test_vmap_over_explicitly_sharded_states():
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        states, data = jax.device_put((jax.vmap(ITEMS.init)(np.arange(4)), np.arange(4)), P("d"))
+        newest = jax.jit(jax.vmap(lambda state, x: ITEMS.newest(ITEMS.add(state, x), 1)))(states, data)
+    assert newest.data.tolist() == [[0], [1], [2], [3]]
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.base.scatters import scatter
 from jaxreplay.base.types import DType, PyTree
 
 
@@ -53,7 +54,7 @@ def first_of_equals(values: jax.Array) -> jax.Array:
     """For each entry of a vector, whether no earlier one equals it."""
     order = jnp.argsort(values, stable=True)
     repeated = (values[order] == jnp.roll(values[order], 1)) & (jnp.arange(len(values)) > 0)
-    return jnp.zeros_like(repeated).at[order].set(~repeated)
+    return scatter(jnp.zeros_like(repeated), order, ~repeated)
 
 
 def widen(flags: jax.Array, leaf: jax.Array) -> jax.Array:

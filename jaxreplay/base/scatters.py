@@ -2,8 +2,8 @@
 
 Its index check flags any such index, even with `mode="drop"`. Indices within bounds would need a select of
 all values and a spare row in each array. Its NaN check of a scatter also reads the whole array, and so would
-fire at every write once a terminal observation is NaN. It does not look inside `custom_vmap`, which costs
-nothing once compiled.
+fire at every write once a terminal observation is NaN. And it crashes on any scatter that `vmap` has batched. It
+does not look inside `custom_vmap`, which costs nothing once compiled.
 """
 
 from collections.abc import Callable

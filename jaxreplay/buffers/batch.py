@@ -42,7 +42,7 @@ class Batch(Generic[Data], Node):  # in this order, since older flax passes no s
         if (at := next((i for i, part in enumerate(index) if part is ...), None)) is not None:
             used = sum(part is not None for part in index) - 1
             index = (*index[:at], *[slice(None)] * (self.valid.ndim - used), *index[at + 1 :])
-        if all(isinstance(part, int | np.integer | slice) for part in index):
+        if all(isinstance(part, int | np.integer | np.ndarray | slice) for part in index):
             np.broadcast_to(False, self.valid.shape)[index]  # raises where JAX would return the nearest row
         indexed: Self = jax.tree.map(lambda leaf: leaf[index], self)
         return indexed

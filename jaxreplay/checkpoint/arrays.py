@@ -24,7 +24,7 @@ from jaxreplay.checkpoint.processes import is_local
 Plan = dict[str, Any]  # an array's shape, dtype, the axis it is cut along, and pieces of [part, key, start, stop]
 
 PARTS, LEAST_PART_BYTES = 16, 2**24
-_PLAIN_PATH = re.compile(r"(?!.*\.__lock)[\w/:. =,+@()~-]+")
+_PLAIN_PATH = re.compile(r"(?!.*\.__lock|..+:/)[\w/:. =,+@()~-]+")
 
 
 class Spans(NamedTuple):

@@ -12,7 +12,7 @@ from typing import BinaryIO
 
 PathLike = str | os.PathLike[str]
 
-_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.:-]+:/")  # pathlib leaves one slash of the two, and "C:/" is a drive
+_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+._:-]+:/")  # pathlib leaves one slash of the two, and "C:/" is a drive
 
 
 def save_object(directory: PathLike, name: str, obj: object) -> Path:

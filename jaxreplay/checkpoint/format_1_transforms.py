@@ -3,16 +3,20 @@
 They are small, so they are read into NumPy as they were and brought up to date there.
 """
 
+import json
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxreplay.base.types import PyTree
+from jaxreplay.base.types import DType, PyTree, Shape
 from jaxreplay.checkpoint import matching
-from jaxreplay.checkpoint.contents import placed
+from jaxreplay.checkpoint.contents import over_batch, placed
 from jaxreplay.checkpoint.file_format import Json
 from jaxreplay.checkpoint.leaves import type_of
+from jaxreplay.states.kinds import State
+from jaxreplay.storage.table import Held, Table
 from jaxreplay.transforms.averages import AveragedWindowState, ExpWeightedAverageState
 from jaxreplay.transforms.moments import Moments, Sum, map_nodes
 from jaxreplay.transforms.rewards import EpisodeTrackerState, RewardNormalizerState
@@ -32,30 +36,37 @@ CHANGED = {
 }
 
 
-def as_saved(like: PyTree, saved: Json) -> PyTree:
+def as_saved(like: PyTree, manifest: Json) -> PyTree:
     """`like`, with each such state in its old structure and asking for the saved arrays in NumPy."""
 
     def old(path: KeyPath, node: PyTree) -> PyTree:
+        if isinstance(node, State):
+            saved = manifest["states"].get(jax.tree_util.keystr(path), {}).get("settings", {})
+            return _with_tables(node, lambda name, held: _table_as_saved(held.table, name, saved, node.batch_shape))
+
         def target(inner: KeyPath, leaf: PyTree) -> PyTree:
-            plan = saved.get(jax.tree_util.keystr(path + inner), {}).get("array")
+            plan = manifest["leaves"].get(jax.tree_util.keystr(path + inner), {}).get("array")
             return leaf if plan is None else np.broadcast_to(np.zeros((), plan["dtype"]), plan["shape"])
 
         return jax.tree_util.tree_map_with_path(target, as_it_was(node)) if _has_changed(node) else node
 
-    return jax.tree_util.tree_map_with_path(old, like, is_leaf=_has_changed)
+    return jax.tree_util.tree_map_with_path(old, like, is_leaf=_is_state)
 
 
 def migrate(like: PyTree, loaded: PyTree) -> PyTree:
     """What was loaded by `as_saved`, in the structure of `like`."""
 
     def new(path: KeyPath, wanted: PyTree, node: PyTree) -> PyTree:
+        if isinstance(node, State):
+            return _with_tables(node, lambda name, held: _new_table(held, wanted.store.data()[name].table))
+
         def leaf(inner: KeyPath, target: PyTree, array: PyTree) -> PyTree:
             matching.check_leaf(jax.tree_util.keystr(path + inner), {"type": type_of(array)}, target)
             return placed(array, target)
 
         return jax.tree_util.tree_map_with_path(leaf, wanted, brought_up_to_date(node)) if _has_changed(node) else node
 
-    return jax.tree_util.tree_map_with_path(new, like, loaded, is_leaf=_has_changed)
+    return jax.tree_util.tree_map_with_path(new, like, loaded, is_leaf=_is_state)
 
 
 def as_it_was(state: Any) -> Any:
@@ -77,6 +88,47 @@ def brought_up_to_date(old: Any) -> Any:
         state = old.replace(moments=map_nodes(_counted_by_element, old.moments))
     shaped = getattr(state, CHANGED[type(old)])
     return state.replace(dropped=map_nodes(lambda node: _zeros(jax.tree.leaves(node)[0]), shaped))
+
+
+def _with_tables(state: State, change: Callable[[str, Held], Table]) -> State:
+    """A buffer's data may hold such states too, as in a league of policies with their normalizers."""
+    tables = {
+        name: change(name, held)
+        if any(map(_has_changed, jax.tree.leaves(held.table.columns, _has_changed)))
+        else held.table
+        for name, held in state.store.data().items()
+    }
+    return state.replace(store=state.store.with_data(tables))
+
+
+def _table_as_saved(table: Table, name: str, saved: Json, batch: Shape) -> Table:
+    def kind(path: KeyPath, leaf: PyTree) -> tuple[Shape, DType]:
+        dtype, _, shape = saved.get(name + jax.tree_util.keystr(path), type_of(leaf)).partition("[")
+        return tuple(json.loads("[" + shape)), leaf.dtype if dtype == str(getattr(leaf, "dtype", "")) else np.dtype(
+            dtype
+        )
+
+    spec = jax.tree.map(
+        lambda node: as_it_was(node) if _has_changed(node) else node, table.spec(), is_leaf=_has_changed
+    )
+    old = table.replace(columns=spec, kinds=tuple(kind(*pair) for pair in jax.tree_util.tree_leaves_with_path(spec)))
+    return old.replace(
+        columns=jax.tree.map(lambda x: jax.ShapeDtypeStruct(batch + x.shape, x.dtype), old.column_spec())
+    )
+
+
+def _new_table(old: Held, like: Table) -> Table:
+    def convert(node: PyTree) -> PyTree:
+        return brought_up_to_date(jax.device_get(node)) if _has_changed(node) else node
+
+    axes = old.ring.count.ndim - 1
+    rows = jax.tree.map(convert, over_batch(Table.in_order, axes)(*old), is_leaf=_has_changed)
+    table: Table = jax.tree.map(placed, over_batch(like.from_order, axes)(old.ring, rows), like)
+    return table
+
+
+def _is_state(node: object) -> bool:
+    return isinstance(node, State) or _has_changed(node)
 
 
 def _has_changed(node: object) -> bool:

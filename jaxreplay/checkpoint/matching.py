@@ -72,6 +72,8 @@ def check_leaf(name: str, entry: Json, target: Any) -> None:
     value = entry.get("value")
     if type(value) is int and type(target) is not int and np.array(value).astype(target.dtype) != value:
         raise _mismatch(name, value, f"{type_of(target)}, which cannot hold it")
+    if type(value) is float and type(target) is not float and np.finfo(target.dtype).max.item() < abs(value) < np.inf:
+        raise _mismatch(name, value, f"{type_of(target)}, which cannot hold it")
     for_jax = isinstance(target, jax.ShapeDtypeStruct)
     if for_jax and jax.dtypes.canonicalize_dtype(target.dtype, True) != target.dtype:
         raise ValueError(f"like{name}: JAX cannot hold {target.dtype} without jax_enable_x64. Pass a NumPy array.")

@@ -65,7 +65,7 @@ def load_opened(path: PathLike, manifest: Json, like: Like) -> Like:
     like = jax.tree.map(lambda x: arrays.stand_in(x, x.shape, arrays.placement(x)) if is_donated(x) else x, like)
     if manifest["version"] > 1:
         return _load(path, manifest, like)
-    loaded = _load(path, manifest, format_1_transforms.as_saved(like, manifest["leaves"]))
+    loaded = _load(path, manifest, format_1_transforms.as_saved(like, manifest))
     with _copying():
         result: Like = format_1_transforms.migrate(like, loaded)
     return result

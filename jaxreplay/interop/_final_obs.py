@@ -104,7 +104,7 @@ class FinalObs:
 
 def _unchanged(key: str, names: list[str]) -> ValueError:
     return ValueError(
-        f"env: the environment resets itself and leaves an episode's last observation in info[{key!r}], but "
+        f"env: the environment leaves its last observation in info[{key!r}], as one that resets itself does, but "
         f"{' or '.join(dict.fromkeys(names))} may change observations and not that one. Remove the wrapper, or "
         f"put it around single environments whose step returns info.pop({key!r}) as the observation."
     )

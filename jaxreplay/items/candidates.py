@@ -39,6 +39,9 @@ def settle(
         started: `[T, E]`, which steps start an item.
     """
     step = running_count(mask) - 1  # a row that is no step has the number of the one before it
+    # Under `vmap` on an Explicit mesh, JAX joins only arrays that are mapped alike. XLA removes the zeros.
+    zeros = 0 * pending[None]
+    step, started = step + zeros, started & (zeros == 0)
     earlier, was_pending = _pending_starts(rule, phase, pending)
     first, exists = jnp.concatenate([earlier, step]), jnp.concatenate([was_pending, started])
 

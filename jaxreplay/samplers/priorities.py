@@ -136,7 +136,7 @@ class Priorities(SamplerState):
         accepted = jnp.where(change.offered.valid & (given >= 0), given, 0)
         default = self.max_priority
         if change.time is not None:
-            largest_at_time = jnp.zeros_like(priorities[:, 0]).at[change.time].max(accepted)
+            largest_at_time = scatter(jnp.zeros_like(priorities[:, 0]), change.time, accepted, how="max")
             default = running_max_from(self.max_priority, largest_at_time)[change.time]
         return jnp.where(given >= 0, given, default), jnp.maximum(self.max_priority, jnp.max(accepted))
 

@@ -83,7 +83,7 @@ class Tree(Node):
         def lift(nodes: jax.Array, level: jax.Array, slot: jax.Array) -> tuple[jax.Array, jax.Array]:
             parent = slot >> 2 * level + 2
             values = self.combine(_runs(nodes, offsets[level] + 4 * parent, 4))
-            return nodes.at[offsets[level + 1] + parent].set(values, mode="promise_in_bounds"), values
+            return scatter(nodes, offsets[level + 1] + parent, values), values
 
         *lower, slot = slots
         for level, some in enumerate(lower):
@@ -105,7 +105,7 @@ class Tree(Node):
                 within = np.arange(values.shape[1], dtype=np.uint32)[None]
                 writes.append((offsets[above] + top[:, None] * values.shape[1] + within, values))
             index, written = jax.lax.optimization_barrier([jnp.hstack(part) for part in zip(*writes, strict=True)])
-            nodes = nodes.at[index].set(written, mode="promise_in_bounds")
+            nodes = scatter(nodes, index, written)
         return nodes, jnp.resize(written[0, -1], slots[-1].shape)
 
     def descend(self, low: jax.Array, high: jax.Array, draws: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ import functools
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.base.node import check_made_with, check_state
@@ -35,7 +36,7 @@ def check_buffer_state(state: State, kind: type[State], buffer: Maker) -> None:
             "or pick one with jax.tree.map(lambda leaf: leaf[0], state)."
         )
     leaves, structure = jax.tree.flatten(state)
-    types = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+    types = tuple((x.shape, x.dtype) if hasattr(x, "dtype") else ((), jnp.result_type(x)) for x in leaves)
     _check_arrays(jax.tree.structure(buffer), structure, types, x64=default_float() == np.float64)
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from jaxreplay.base.node import Node
 from jaxreplay.base.numerics import count_true, saturating_add
+from jaxreplay.base.scatters import scatter
 from jaxreplay.base.types import PyTree
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import Place, Ring
@@ -42,8 +43,8 @@ class Cells(Node):
         return self.replace(
             table=self.table.write(place, data),
             written=self.written.write(place, place.valid),
-            count=self.count.at[place.env].add(place.valid.astype(jnp.int32)),
-            next_step=self.next_step.at[place.env].max(jnp.where(place.valid, place.row + 1, 0)),
+            count=scatter(self.count, place.env, place.valid.astype(jnp.int32), how="add"),
+            next_step=scatter(self.next_step, place.env, jnp.where(place.valid, place.row + 1, 0), how="max"),
             dropped=saturating_add(self.dropped, count_true(refused)),
         )
 

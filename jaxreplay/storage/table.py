@@ -53,8 +53,8 @@ class Table(Node):
         line = self.line(place)
         # XLA makes a scatter of one row into an update, repeats that inside each later read, and then copies the table.
         if line.size == 1:
-            line = jnp.stack([line, self.line(place.only(jnp.bool_(False)))])
-            values = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), values)
+            line, values = jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (2,)), (line, values))
+            line = jnp.maximum(line, jax.lax.broadcasted_iota(line.dtype, line.shape, 0) * self._past_the_end)
 
         def put(value: jax.Array | None, column: PyTree, spec: PyTree) -> PyTree:
             if value is None:
@@ -95,7 +95,11 @@ class Table(Node):
     def line(self, place: Place, otherwise: int = 1) -> jax.Array:
         """Where not valid, `otherwise` lines after that of zeros: by default past the end, where a write is dropped."""
         index = self.layout.index(place, self.num_envs, self.rows)
-        return jnp.where(place.valid, index, self.num_envs * self.rows + otherwise).astype(jnp.uint32)
+        return jnp.where(place.valid, index, self._past_the_end - 1 + otherwise).astype(jnp.uint32)
+
+    @property
+    def _past_the_end(self) -> int:
+        return self.num_envs * self.rows + 1
 
 
 class Held(NamedTuple):

@@ -13,7 +13,7 @@ from jaxreplay.base.settings import Scalar, Settings, check_number, check_size, 
 from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import ArrayLike, AxisName, PyTree, Shape
 from jaxreplay.base.validation import float_spec, leading_shape, validate, validate_batch
-from jaxreplay.transforms.moments import Sum, as_counts, map_nodes, map_parts, split_finite
+from jaxreplay.transforms.moments import Sum, as_counts, map_nodes, map_parts, split_usable
 
 
 class ExpWeightedAverageState(Node):
@@ -81,13 +81,16 @@ class RunningExpWeightedAverage(Settings, leaves=("rate",)):
         rows, mask = all_rows(x, leading_shape("x", x, self.mean(state)), mask, axis_name)
 
         def average(rows: jax.Array, mean: Sum, dropped: Sum) -> tuple[Sum, Sum]:
-            rate, gaps = jnp.asarray(self.rate, rows.dtype), mean.distance_to(jnp.where(widen(mask, rows), rows, 0))
-            counted, spoiled = split_finite(gaps, mask)
-            later = _later(counted).astype(rate.dtype)
-            # (1 - rate) ** later, without rounding a small rate away.
-            kept = jnp.exp(later * jnp.log1p(-jnp.where(later > 0, rate, 0)))
-            change = (rate * kept * jnp.where(counted, gaps, 0)).sum(0)
-            return mean.add(change), dropped.add(count_true(spoiled).astype(rate.dtype))
+            def change(counted: jax.Array) -> jax.Array:
+                later, gaps = _later(counted).astype(rate.dtype), mean.distance_to(jnp.where(counted, rows, 0))
+                # (1 - rate) ** later, without rounding a small rate away.
+                kept = jnp.exp(later * jnp.log1p(-jnp.where(later > 0, rate, 0)))
+                return (jnp.where(counted, rate * kept, 0) * gaps).sum(0)
+
+            rate, spoiled = jnp.asarray(self.rate, rows.dtype), count_true(split_usable(rows, mask)[1])
+            # Weights for whole rows take a small part of the time, and are right if no value is left out.
+            by_element, by_row = (lambda: change(split_usable(rows, mask)[0])), (lambda: change(widen(mask, rows)))
+            return mean.add(jax.lax.cond(spoiled.any(), by_element, by_row)), dropped.add(spoiled.astype(rate.dtype))
 
         return ExpWeightedAverageState(*map_parts(average, 2, rows, state.means, state.dropped))
 
@@ -118,7 +121,7 @@ class RunningAveragedWindow(Settings):
 
         def start(leaf: jax.Array, dropped: Sum) -> tuple[jax.Array, ...]:
             size = 1 - dropped.as_count()
-            return jnp.zeros((*leaf.shape, self.window), leaf.dtype).at[..., 0].set(leaf), size % self.window, size
+            return jnp.pad(leaf[..., None], [(0, 0)] * leaf.ndim + [(0, self.window - 1)]), size % self.window, size
 
         rows, cursor, size = map_parts(start, 3, first, dropped)
         return AveragedWindowState(rows, cursor, size, dropped)
@@ -153,13 +156,25 @@ class RunningAveragedWindow(Settings):
         rows, mask = all_rows(x, leading_shape("x", x, self._row_spec(state)), mask, axis_name)
 
         def push(new: jax.Array, ring: jax.Array, cursor: jax.Array, size: jax.Array, dropped: Sum) -> PyTree:
-            counted, spoiled = split_finite(new, mask)
-            added, later = count_true(counted), _later(counted)
-            cursor = (cursor + added) % window
-            # Values that this batch itself pushes out are not written, so no place is written twice.
-            places = jnp.where(counted & (later < window), (cursor[None] - 1 - later) % window, window)
-            ring = scatter(ring, (*jnp.indices(new.shape, jnp.int32)[1:], places), new)
-            return ring, cursor, jnp.minimum(size + added, window), dropped.add(count_true(spoiled).astype(new.dtype))
+            def placed(new: jax.Array, mask: jax.Array) -> tuple[jax.Array, ...]:
+                counted = split_usable(new, mask)[0]
+                added, later = jnp.minimum(count_true(counted), window), _later(counted)
+                # Values that this batch itself pushes out are not written, so no place is written twice.
+                places = jnp.where(counted & (later < window), ((cursor + added)[None] - 1 - later) % window, window)
+                filled = scatter(ring, (*jnp.indices(new.shape, jnp.int32)[1:], places), new)
+                return filled, (cursor + added) % window, jnp.minimum(size + added, window)
+
+            def from_latest_rows() -> tuple[jax.Array, ...]:
+                latest = jnp.argsort(mask, stable=True)[-window:]
+                return placed(new[latest], mask[latest])
+
+            # If no value is left out, the earlier rows of a large batch need no look.
+            spoiled = count_true(split_usable(new, mask)[1])
+            short = len(new) <= window
+            parts = (
+                placed(new, mask) if short else jax.lax.cond(spoiled.any(), lambda: placed(new, mask), from_latest_rows)
+            )
+            return *parts, dropped.add(spoiled.astype(new.dtype))
 
         return AveragedWindowState(*map_parts(push, 4, rows, state.rows, state.cursor, state.size, state.dropped))
 
@@ -168,8 +183,8 @@ def _finite_copy(first_value: PyTree) -> PyTree:
     """The value with 0 for what is not finite, and the count of that. Donating a copy leaves the caller's alone."""
 
     def split(leaf: jax.Array) -> tuple[jax.Array, Sum]:
-        finite = jnp.isfinite(leaf)
-        return jnp.where(finite, leaf, 0), Sum.of((~finite).astype(leaf.dtype))
+        usable, spoiled = split_usable(jnp.asarray(leaf), None)
+        return jnp.where(usable, leaf, 0), Sum.of(spoiled.astype(leaf.dtype))
 
     return map_parts(split, 2, validate("first_value", first_value, float_spec("first_value", first_value)))
 
@@ -189,7 +204,7 @@ def all_rows(x: PyTree, leading: Shape, mask: jax.Array | None, axis_name: AxisN
             return leaf.reshape(math.prod(leading), *item)
         # Unlike all_gather, psum tells shard_map that the result is the same on every device.
         devices = jax.lax.axis_size(axis_name)
-        spread = jnp.zeros((devices, *leaf.shape), leaf.dtype).at[jax.lax.axis_index(axis_name)].set(leaf)
+        spread = scatter(jnp.zeros((devices, *leaf.shape), leaf.dtype), jax.lax.axis_index(axis_name), leaf)
         rows: jax.Array = jax.lax.psum(spread, axis_name)
         return rows.reshape(devices * math.prod(leading), *item)
 

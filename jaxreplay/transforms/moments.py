@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay.base.node import Node
 from jaxreplay.base.numerics import select, widen
@@ -95,10 +96,13 @@ class Moments(Node):
         return jnp.where(count > 0, self.squares.value / jnp.where(count > 0, count, 1), 1)
 
 
-def split_finite(x: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    """Of the values in the rows that `mask` selects, which are finite and which are not."""
-    finite = jnp.isfinite(x)
-    return (finite, ~finite) if mask is None else (widen(mask, x) & finite, widen(mask, x) & ~finite)
+def split_usable(x: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+    """Of the values in the rows that `mask` selects, which a statistic can take and which it leaves out.
+
+    A simulation that blows up gives finite values whose squares are not, before it gives NaN. They go too.
+    """
+    usable = jnp.abs(x) < 2.0 ** (np.finfo(x.dtype).maxexp // 2)
+    return (usable, ~usable) if mask is None else (widen(mask, x) & usable, widen(mask, x) & ~usable)
 
 
 def take_in(
@@ -109,15 +113,16 @@ def take_in(
     min_rate: Scalar = 0.0,
     axis_name: AxisName = None,
 ) -> tuple[Moments, Sum]:
-    """The moments with the finite values of `x` `[*B, *S]`, and the count of all values that were left out.
+    """The moments with the usable values of `x` `[*B, *S]`, and the count of all values that were left out.
 
-    A simulation that blows up also gives finite values whose squares are not. There the whole batch is left out.
+    Where even those would overflow the sum of squares, the whole batch is left out.
     """
-    axes, (counted, spoiled) = x.ndim - dropped.high.ndim, split_finite(x, mask)
-    batch = Moments.of(x, axes, counted, axis_name)
+    axes = x.ndim - dropped.high.ndim
+    batch = Moments.of(x, axes, split_usable(x, mask)[0], axis_name)
     merged = moments.merge(batch, min_rate)
     fits = jnp.isfinite(merged.mean.value) & jnp.isfinite(merged.squares.value)
-    left_out = _total(spoiled, axes, axis_name).astype(x.dtype) + jnp.where(fits, 0, batch.count.value)
+    rows = _total(jnp.ones(x.shape[:axes], bool) if mask is None else mask, axes, axis_name)
+    left_out = rows.astype(x.dtype) - jnp.where(fits, batch.count.value, 0)
     return select(fits, merged, moments), dropped.add(left_out)
 
 

@@ -11,7 +11,7 @@ from jaxreplay.base.settings import Scalar, Settings, check_number, compiled, is
 from jaxreplay.base.types import ArrayLike, AxisName
 from jaxreplay.base.validation import as_array, validate_batch
 from jaxreplay.transforms.averages import all_rows
-from jaxreplay.transforms.moments import Sum, as_counts, split_finite
+from jaxreplay.transforms.moments import Sum, as_counts, split_usable
 
 
 class PercentileScaleState(Node):
@@ -94,7 +94,7 @@ class PercentileScale(Settings, leaves=("low", "high", "rate", "floor")):
         if not x.size:
             return state
         cast, (values, mask) = self._in_dtype(x.dtype), all_rows(x, x.shape, mask, axis_name)
-        counted, spoiled = split_finite(values, mask)
+        counted, spoiled = split_usable(values, mask)
         ordered, last = jax.lax.sort((~counted, jnp.where(counted, values, 0)), num_keys=2)[1], count_true(counted) - 1
         rank = jnp.stack([cast.low, cast.high]) * jnp.maximum(last, 0).astype(x.dtype) / 100
         below = jnp.clip(rank.astype(jnp.int32), 0, jnp.maximum(last, 0))

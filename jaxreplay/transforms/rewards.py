@@ -12,7 +12,7 @@ from jaxreplay.base.settings import Scalar, Settings, check_number, compiled, en
 from jaxreplay.base.sharding import gathered, is_split
 from jaxreplay.base.types import ArrayLike, Shape
 from jaxreplay.base.validation import as_array, float_spec, leading_shape, validate, validate_array, validate_flags
-from jaxreplay.transforms.moments import Moments, Sum, as_counts, split_finite, take_in, zeros_for
+from jaxreplay.transforms.moments import Moments, Sum, as_counts, split_usable, take_in, zeros_for
 from jaxreplay.transforms.normalizers import scale_down, standard_scaling
 
 
@@ -154,7 +154,7 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
         earlier = jnp.asarray(self.gamma, rewards.dtype) * state.returns
         returns = earlier + (rewards if mask is None else select(mask, rewards, 0))
         moments, dropped = take_in(state.moments, state.dropped, returns, mask)
-        returns = _restart(done, jnp.where(jnp.isfinite(returns), returns, earlier))
+        returns = _restart(done, jnp.where(split_usable(returns, None)[0], returns, earlier))
         returns = returns if mask is None else select(mask, returns, state.returns)
         return RewardNormalizerState(returns, moments, dropped)
 
@@ -218,7 +218,7 @@ class EpisodeTracker(RewardStream):
 def _track(
     state: EpisodeTrackerState, rewards: jax.Array, done: jax.Array, mask: jax.Array | None
 ) -> EpisodeTrackerState:
-    counted, spoiled = split_finite(rewards, mask)
+    counted, spoiled = split_usable(rewards, mask)
     total, length = state.total.add(jnp.where(counted, rewards, 0)), saturating_add(state.length, 1)
     finished = select(done, EpisodeStats(total.value, length, saturating_add(state.finished.count, 1)), state.finished)
     dropped = state.dropped.add(spoiled.astype(rewards.dtype))

@@ -52,7 +52,7 @@ class Standardizer(Settings, leaves=("min_rate", "prior_count")):
     def dropped(self, state: StandardizationState) -> PyTree:
         """How many values of each element were left out as not finite: int32, shaped like the example.
 
-        If a batch would make an element's variance overflow, all its values of that element are left out too.
+        So are those whose squares are not, and all that a batch has of an element whose variance it would overflow.
         """
         check_state(state, StandardizationState)
         return as_counts(state.dropped)

@@ -14,7 +14,7 @@ from jaxreplay.base.settings import Scalar, check_choice, check_number, check_si
 from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import ArrayLike, Shape
 from jaxreplay.base.validation import as_array, validate_array
-from jaxreplay.transforms.moments import Moments, Sum, as_counts
+from jaxreplay.transforms.moments import Moments, Sum, as_counts, split_usable
 from jaxreplay.transforms.parameters import TableParameter
 from jaxreplay.transforms.tables import Cells, Index
 
@@ -156,7 +156,7 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
 
     def _visit(self, cell: VarianceParameterState, target: jax.Array, factor: jax.Array) -> Any:
         """The state of one cell after one more target."""
-        earlier, finite = cell.visits.value, jnp.isfinite(target) & jnp.isfinite(factor)
+        earlier, finite = cell.visits.value, split_usable(target, None)[0] & jnp.isfinite(factor)
         target, factor = jnp.where(finite, target, 0), jnp.where(finite, factor, 0)
         if self.window is None:
             moments = Moments(cell.visits, *cell.targets)

@@ -29,8 +29,24 @@ def go_on(states, values):
     return jax.lax.scan(step, states, values)[0]
 
 
+def results(states, values):
+    """The states after more values. A window's ring may be turned differently, so its mean stands for it."""
+    states = go_on(states, values)
+    return states | {"window": (OBJECTS["window"].mean(states["window"]), states["window"].dropped)}
+
+
 def build():
     o, one = OBJECTS, np.ones(3, np.float32)
     states = {name: o[name].init({"a": one, "b": one[0]}) for name in ("standard", "exponential", "window")}
     states |= {name: o[name].init(one) for name in ("rewards", "tracker")} | {"variance": o["variance"].init()}
     return go_on(jax.tree.map(lambda leaf: jax.numpy.stack([leaf] * 3), states), VALUES[:, :4])
+
+
+LEAGUE = jxr.ItemBuffer(2)
+
+
+def stored():
+    """Two buffers that have wrapped, whose data is those states. `tests/data/format-1-stored-statistics` is this."""
+    data = {"statistics": build(), "key": jax.random.split(jax.random.key(0), 3)}
+    empty = LEAGUE.init(jax.tree.map(lambda leaf: leaf[0], data))
+    return jax.jit(jax.vmap(lambda mask: LEAGUE.add(empty, data, mask=mask)))(np.array([[1, 1, 1], [0, 1, 0]]))

@@ -180,11 +180,12 @@ def test_python_and_jax_scalars_stand_for_each_other(tmp_path):
     assert jxr.load(tmp_path, {"step": 0, "rate": jax.ShapeDtypeStruct((), jnp.float32)}) == {"step": 7, "rate": 0.5}
 
 
-def test_a_large_python_int_needs_a_python_int(tmp_path):
-    jxr.save(tmp_path, 2**33)
-    assert jxr.load(tmp_path, 0) == 2**33
+@pytest.mark.parametrize(("large", "zero"), [(2**33, 0), (1e300, 0.0)])
+def test_a_large_python_number_needs_a_python_number(large, zero, tmp_path):
+    jxr.save(tmp_path, large)
+    assert jxr.load(tmp_path, zero) == large
     with pytest.raises(ValueError, match="cannot hold it"):
-        jxr.load(tmp_path, jnp.int32(0))
+        jxr.load(tmp_path, jnp.asarray(zero))
 
 
 def test_saving_again_removes_only_its_own_folders(saved):

@@ -18,7 +18,7 @@ from tests.checkpoint.every_state import build
 from tests.checkpoint.test_checkpoint import ROOT, python
 
 NAMES = ["lr=[3,4]", "a*b?**", "50%20#1?x=y&z", "ü 漢\n\t'\"\\", "a|b:c{d}", "..x.__lock", "\udcff"]
-NAMES += ["x.orbax-checkpoint-tmp", "漢 a:b=c,d+e@(f)~.."]
+NAMES += ["gs:", "x.orbax-checkpoint-tmp", "漢 a:b=c,d+e@(f)~.."]
 
 
 @pytest.mark.parametrize("name", [*NAMES, "n" * 255], ids=range(len(NAMES) + 1))
@@ -36,7 +36,7 @@ def test_format_1_loads_under_any_name(tmp_path):
     assert not (path / locks.LOCK).exists()
 
 
-@pytest.mark.parametrize("url", ["nosuch://bucket/x", Path("nosuch://bucket/x"), "cache::nosuch://bucket"], ids=str)
+@pytest.mark.parametrize("url", ["nosuch://bucket/x", Path("nosuch://bucket/x"), "cache::no_such://b"], ids=str)
 def test_a_url_is_refused(url, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     replay = jxr.Stateful(jxr.ItemBuffer(2))

@@ -155,10 +155,22 @@ def test_batched_statistics_of_format_1_go_on_as_if_never_saved(suffix):
         ".msgpack": lambda: flax.serialization.from_bytes(built, path.read_bytes()),
     }[suffix]()
     later = np.where(batched_statistics.VALUES > 1, np.nan, batched_statistics.VALUES)[:, 4:8]
-    assert_close(*(batched_statistics.go_on(states, later) for states in (loaded, built)))
+    assert_close(*(batched_statistics.results(states, later) for states in (loaded, built)))
 
 
 def test_statistics_of_format_1_with_other_shapes_are_refused():
     like = jax.tree.map(lambda leaf: leaf[0], batched_statistics.build())
     with pytest.raises(ValueError, match=r"like\['exponential'\].* has float32\[3, 3\], but like has float32\[3\]"):
         jxr.load(DATA / "format-1-statistics", like)
+
+
+@pytest.mark.slow
+def test_statistics_that_a_buffer_of_format_1_holds_as_data():
+    def read(states):
+        batch = jax.vmap(batched_statistics.LEAGUE.get_all)(states)
+        data = jax.tree.map(lambda leaf: leaf.reshape(4, *leaf.shape[2:])[:3], batch.data)
+        return jax.random.key_data(data["key"]), batched_statistics.results(data["statistics"], later)
+
+    built, later = batched_statistics.stored(), batched_statistics.VALUES[:, 4:8]
+    loaded = jxr.load(DATA / "format-1-stored-statistics", jax.eval_shape(lambda: built))
+    assert_close(read(loaded), read(built))
