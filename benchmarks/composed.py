@@ -108,7 +108,7 @@ def our_mixture():
 def their_mixture():
     """Each buffer draws only its half. Unlike ours, the batch is not shuffled."""
     with warnings.catch_warnings(action="ignore"):
-        buffer = flashbax.make_trajectory_buffer(W.envs, 1, W.batch // 2, 1, 1, max_length_time_axis=W.rows)
+        buffer = flashbax.make_trajectory_buffer(W.envs, W.batch // 2, 1, 1, 1, max_length_time_axis=W.rows)
     mixer = make_mixer([buffer] * 2, W.batch, [1, 1])
 
     def extend(state, steps):

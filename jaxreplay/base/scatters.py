@@ -2,16 +2,14 @@
 
 Its index check flags any such index, even with `mode="drop"`. Indices within bounds would need a select of
 all values and a spare row in each array. Its NaN check of a scatter also reads the whole array, and so would
-fire at every write once a terminal observation is NaN. And it crashes on any scatter that `vmap` has batched. It
-does not look inside `custom_vmap`, which costs nothing once compiled.
+fire at every write once a terminal observation is NaN. And it crashes on any scatter that `vmap` has batched.
 """
 
-from collections.abc import Callable
 from typing import Literal
 
 import jax
 
-from jaxreplay.base.loops import with_derivative_of
+from jaxreplay.base.loops import unchecked, with_derivative_of
 from jaxreplay.base.settings import Scalar, compiled
 from jaxreplay.base.types import PyTree
 
@@ -29,14 +27,4 @@ def scatter(
     def plain(array: jax.Array, index: PyTree, values: jax.Array) -> PyTree:
         return getattr(array.at[index], how)(values, mode="drop")
 
-    return with_derivative_of(plain, _unchecked(plain))(array, index, jax.numpy.asarray(values))
-
-
-def _unchecked(function: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-    def mapped(_: int, batched: PyTree, *arguments: PyTree) -> tuple[jax.Array, bool]:
-        axes = jax.tree.map(lambda is_batched: 0 if is_batched else None, tuple(batched))
-        return _unchecked(jax.vmap(function, axes))(*arguments), True
-
-    wrapped = jax.custom_batching.custom_vmap(function)
-    wrapped.def_vmap(mapped)
-    return wrapped
+    return with_derivative_of(plain, unchecked(plain))(array, index, jax.numpy.asarray(values))

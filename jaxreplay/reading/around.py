@@ -4,13 +4,17 @@ Two steps that are d apart are in one episode exactly if the later one has at le
 episode before it. So one mark decides it, and no walk is needed. Here a split counts as an end.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.loops import count_leading
+from jaxreplay.base.loops import count_leading, unchecked, varying_like
 from jaxreplay.base.node import Node
 from jaxreplay.storage.ring import Place, Ring, along_last_axis
 from jaxreplay.storage.steps import Mark, Steps
+
+Search = tuple[jax.Array, jax.Array, jax.Array]  # the least and the most that a count can be, and the next stride
 
 
 class Extent(Node):
@@ -60,8 +64,7 @@ def extent(steps: Steps, start: Place, *, cross: bool) -> Extent:
     ended = jnp.zeros_like(start.valid)
     if not cross:
         before = jnp.minimum(before, split_mark(steps, start).position)
-        most = (steps.limit or steps.ring.capacity) - 1
-        after = count_leading(lambda i: at_offsets(steps, start, i + 1, cross=False).valid, most, after, (steps, start))
+        after = _steps_after(steps, start, jnp.where(start.valid, after, 0))
         ended = _ends(steps, steps.ring.moved(start, after))
     return Extent(jnp.where(start.valid, before, 0), jnp.where(start.valid, after, 0), ended, start.valid)
 
@@ -81,6 +84,46 @@ def until_end(steps: Steps, start: Place, length: int) -> jax.Array:
 def run_from(steps: Steps, start: Place, length: int, taken: jax.Array) -> Place:
     """`length` steps from each start along a new last axis, of which the first `taken` are valid."""
     return steps.ring.run(start, length)._replace(valid=along_last_axis(start, length) < taken[..., None])
+
+
+def _steps_after(steps: Steps, start: Place, newer: jax.Array) -> jax.Array:
+    """How many of the `newer` steps that follow each start are of its episode."""
+    most = (steps.limit or steps.ring.capacity) - 1
+    marks = steps.replace(observations=None, action=None, reward=None, extras=None)
+    after: jax.Array = jax.lax.platform_dependent(
+        marks,
+        start._replace(valid=jnp.bool_(True)),
+        varying_like(jnp.minimum(newer, most), (marks, start)),
+        cpu=unchecked(_by_galloping),
+        default=functools.partial(_by_bisection, most=most),
+    )
+    return after
+
+
+def _by_bisection(steps: Steps, start: Place, newer: jax.Array, *, most: int) -> jax.Array:
+    """A fixed number of trips, for an accelerator, which would have to ask its host whether to go on."""
+
+    def within(i: jax.Array) -> jax.Array:
+        return (i < newer) & (split_mark(steps, steps.ring.moved(start, i + 1)).position > i)
+
+    return count_leading(within, most, newer, (steps, start))
+
+
+def _by_galloping(steps: Steps, start: Place, newer: jax.Array) -> jax.Array:
+    """A few trips at any capacity, for a CPU. Each strides four times as far, or halves, and then tries the bound."""
+
+    def probe(least: jax.Array, most: jax.Array, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
+        # A step of a later episode shows where that began, and the answer lies before there.
+        began = offset - split_mark(steps, steps.ring.moved(start, offset)).position
+        return jnp.where(began > 0, least, offset), jnp.where(began > 0, began - 1, most)
+
+    def trip(search: Search) -> Search:
+        least, most, stride = search
+        least, most = probe(least, most, least + jnp.minimum(stride, (most - least + 1) // 2))
+        return *probe(least, most, most), 4 * jnp.minimum(stride, 2**28)
+
+    search = varying_like((jnp.zeros_like(newer), newer, jnp.int32(64)), newer)
+    return jax.lax.while_loop(lambda search: jnp.any(search[0] < search[1]), trip, search)[0]
 
 
 def _ends(steps: Steps, place: Place) -> jax.Array:
