@@ -56,20 +56,18 @@ def read_first(read: Callable[[jax.Array], Result], index: jax.Array, inputs: Py
     XLA copies an array when it cannot prove that a read of it precedes a write. It can for a write
     that depends on the returned index. A plain data dependence does not last, as fusion repeats the
     read in each consumer. Older compilers for the CPU drop `optimization_barrier` before they fuse, so
-    there the read sits in a loop whose single trip is hidden from them.
+    there the read sits in a branch whose being taken is hidden from them.
     """
 
-    def trip(i: jax.Array, carry: Any) -> Any:
-        same = carry[1] + jnp.asarray(i, index.dtype)
-        return varying_like((read(same), same), inputs)
+    def in_branch(both: Any) -> Any:
+        def taken() -> Any:
+            return varying_like((read(both[1]), both[1]), inputs)
 
-    def in_loop(both: Any) -> Any:
-        one = jax.lax.optimization_barrier(np.int32(1))
-        return jax.lax.fori_loop(np.int32(0), one, trip, (jax.tree.map(jnp.zeros_like, both[0]), both[1]))
+        return jax.lax.cond(jax.lax.optimization_barrier(np.True_), taken, lambda: jax.tree.map(jnp.zeros_like, both))
 
     both = varying_like((read(index), index), inputs)
     result: tuple[Result, jax.Array] = jax.lax.platform_dependent(
-        both, cpu=in_loop, default=jax.lax.optimization_barrier
+        both, cpu=in_branch, default=jax.lax.optimization_barrier
     )
     return result
 

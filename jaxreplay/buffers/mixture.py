@@ -17,6 +17,7 @@ from jaxreplay.base.validation import check_key
 from jaxreplay.buffers import choices
 from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.buffers.protocol import BatchT, Buffer
+from jaxreplay.samplers.integers import word
 from jaxreplay.samplers.strata import shuffled
 from jaxreplay.states.kinds import BufferState
 from jaxreplay.storage.ring import NO_ID
@@ -165,10 +166,14 @@ def _mix(parts: Mapping[int, Batch], key: jax.Array) -> PyTree:
         ids = jnp.stack([jnp.full_like(part.ids, source), part.ids], -1)
         return part.replace(ids=ids, probabilities=part.probabilities * (part.valid.shape[-1] / size))
 
-    order = shuffled((*batches, size), *jnp.unstack(jax.random.bits(key, (2, *batches, 1), jnp.uint32)))
+    # A key from `split` is random words already, so the order needs no draw of its own.
+    seed, stride = jax.random.key_data(key)[:2]
+    batch = 2 * jax.lax.broadcasted_iota(jnp.uint32, (*batches, 1), 0)
+    order = shuffled((*batches, size), word(seed, stride, batch), word(seed, stride, batch + 1))
     index = (*jnp.indices(order.shape, jnp.uint32)[:-1], order)
 
     def mixed(*leaves: jax.Array) -> jax.Array:
         return jnp.concatenate(leaves, axis).at[index].get(mode="promise_in_bounds")
 
-    return jax.tree.map(mixed, *(labelled(source, part) for source, part in parts.items()))
+    # Without the barrier, XLA reads each element from its store through the shuffle, and waits for each.
+    return jax.tree.map(mixed, *jax.lax.optimization_barrier([labelled(*pair) for pair in parts.items()]))

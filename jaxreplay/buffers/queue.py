@@ -6,7 +6,7 @@ from typing import overload
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.loops import read_first, with_derivative_of
+from jaxreplay.base.loops import read_first
 from jaxreplay.base.settings import Settings, Static, check_size, compiled, is_concrete
 from jaxreplay.base.types import ArrayLike, Data, Example, Key, Leaf, PyTree
 from jaxreplay.base.validation import entry_spec
@@ -18,7 +18,6 @@ from jaxreplay.states.kinds import FixedSettings, QueueState
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.layout import Layout, for_platform
 from jaxreplay.storage.ring import Place, check_slots
-from jaxreplay.storage.table import Table
 from jaxreplay.writing import queues
 
 
@@ -116,13 +115,7 @@ def _take(state: QueueState, *, n: int) -> tuple[QueueState, Batch]:
     rows = ring.shift(ring.oldest, jnp.arange(n, dtype=jnp.int32))
     place = Place(rows, jnp.zeros_like(rows), jnp.broadcast_to(enough, rows.shape))
 
-    def plain(table: Table, place: Place, count: jax.Array) -> PyTree:
-        return table.read(place), count
-
     # An add often follows, into the room that this makes. It needs the count, and so comes after the read.
-    def ordered(table: Table, place: Place, count: jax.Array) -> PyTree:
-        return read_first(lambda same: table.read(place.only(same >= n)), count, (table, place))
-
-    data, count = with_derivative_of(plain, ordered)(state.store.table, place, ring.count)
+    data, count = read_first(lambda _: state.store.table.read(place), ring.count, state)
     store = state.store.replace(ring=ring.replace(count=jnp.where(enough, count - n, count)))
     return state.replace(store=store), assemble(ring, ALIKE.chances(ring, place), 1.0).replace(data=data)

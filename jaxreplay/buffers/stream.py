@@ -61,7 +61,7 @@ class StreamBuffer(Buffer[BatchT], free=("frame_padding",)):
         """How many held steps of its episode lie on each side of each item's first step.
 
         With `boundary="cross"` the stream counts as one episode that has not ended. Each row costs
-        at most log2(capacity) small reads, however long its episode is.
+        O(log capacity) small reads, however long its episode is.
         """
         self._check(state)
         return _extent(state, validate_ids(ids))
