@@ -53,7 +53,7 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
             raise TypeError("shares: expected numbers, got traced values. They fix shapes, so close over them.")
         if np.shape(self.shares) != (len(self.buffers),):
             raise ValueError(f"shares: expected one for each of {len(self.buffers)} buffers, got {self.shares!r}.")
-        shares = tuple(np.asarray(self.shares).tolist())
+        shares = tuple(float(str(x)) if x.dtype.kind == "f" else x.item() for x in np.asarray(self.shares))
         for i, share in enumerate(shares):
             check_number(f"shares[{i}]", share, 0, ends="[)")
         if not any(shares):
@@ -118,7 +118,7 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
         named = validate_ids(ids)
         if named.shape[-1:] != (2,):
             raise ValueError(f"ids: expected those of this mixture's batch, with a last axis of 2, got {named.shape}.")
-        return jnp.asarray(named[..., 0], jnp.int32)
+        return jnp.asarray(NO_ID - named[..., 0]).astype(jnp.int32)
 
     def _rows(self, size: int) -> list[int]:
         shares = [
@@ -163,7 +163,8 @@ def _mix(parts: Mapping[int, Batch], key: jax.Array) -> PyTree:
     size, axis = sum(part.valid.shape[-1] for part in parts.values()), len(batches)
 
     def labelled(source: int, part: Batch) -> Batch:
-        ids = jnp.stack([jnp.full_like(part.ids, source), part.ids], -1)
+        # Counted down from the top, where a buffer that is given these ids by mistake finds no item.
+        ids = jnp.stack([jnp.full_like(part.ids, NO_ID - source), part.ids], -1)
         return part.replace(ids=ids, probabilities=part.probabilities * (part.valid.shape[-1] / size))
 
     # A key from `split` is random words already, so the order needs no draw of its own.

@@ -25,8 +25,8 @@ from jaxreplay.writing import queues
 class Queue(Settings):
     """Entries of any pytree, first in and first out, as between IMPALA's actors and its learner.
 
-    It never overwrites. Adding more than there is `room` for raises `ValueError` when concrete, and adds
-    nothing. Under a trace the first that fit go in, and the rest are counted in `dropped`.
+    It never overwrites. Adding more than there is `room` for raises `ValueError` and adds nothing, if the state
+    and the mask are concrete. If either is traced, the first that fit go in, and the rest are counted in `dropped`.
 
     Attributes:
         capacity: How many entries it holds.

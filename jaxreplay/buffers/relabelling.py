@@ -23,6 +23,22 @@ def validate_goals(goals: PyTree, leading: Shape) -> PyTree:
     return validate("goals", gathered(goals), spec)
 
 
+def check_unchanged(data: Transition, windows: Transition, axes: int) -> None:
+    """Rows that are kept are put beside new ones, so the batch must still have the types that it was read with."""
+
+    def types(step: Transition, leading: int) -> dict[str, str]:
+        leaves = jax.tree_util.tree_leaves_with_path(step.replace(reward=step.reward.astype(jnp.float32)))
+        return {jax.tree_util.keystr(path): f"{leaf.dtype}{list(leaf.shape[leading:])}" for path, leaf in leaves}
+
+    given, stored = types(data, axes), types(windows, axes + 1)
+    for path in stored | given:
+        if given.get(path) != stored.get(path):
+            raise ValueError(
+                f"batch.data{path}: expected rows of {stored.get(path)} as the buffer gives them, got "
+                f"{given.get(path)}. With where, relabel first and change the batch after that."
+            )
+
+
 def changed(fn: Callable[..., Transition], windows: Transition, goals: PyTree) -> Transition:
     """`fn` on each step of `[*B, n]` windows, with each row's goal if there are any.
 

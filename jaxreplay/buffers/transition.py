@@ -108,7 +108,8 @@ class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma", "horizon"
             state: The buffer's state.
             batch: From this buffer, with any leading axes `[*B]`. Its ids, weights and the like are kept.
             fn: `fn(step, goal)`, or without goals `fn(step)`, gives a `Transition` of the same shapes. It sees
-                one step without batch axes, with a one-step reward and the buffer's frame stacks.
+                one step without batch axes, with a one-step reward and the buffer's frame stacks. For a row
+                that is not `valid` it sees zeros, on which its gradient must be finite if one is taken.
             goals: Any pytree with leading axes `[*B]`, such as `sample_goals(...).obs`.
             where: `[*B]`, false for rows that are to come back as they were.
 
@@ -130,6 +131,8 @@ class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma", "horizon"
         batch, goals = gathered(batch), relabelling.validate_goals(goals, batch.ids.shape)
         chosen = None if where is None else validate_flags("where", gathered(where), batch.ids.shape)
         stored, lengths = self._windows(state, validate_ids(batch.ids))
+        if where is not None:
+            relabelling.check_unchanged(batch.data, stored, lengths.ndim)
         return self._relabelled(batch, stored, relabelling.changed(fn, stored, goals), lengths, chosen)
 
     @compiled

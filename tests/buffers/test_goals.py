@@ -224,5 +224,8 @@ def test_wrong_calls_say_why(state):
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             BUFFER.relabel(state, *arguments)
+    for obs in (batch.data.obs[:, None], batch.data.obs.astype(float)):
+        with pytest.raises(ValueError, match=r"batch.data.obs: expected rows of int32\[\]"):
+            BUFFER.relabel(state, batch.replace(data=batch.data.replace(obs=obs)), lambda step: step, where=batch.valid)
     with pytest.raises(ValueError, match=r"where: expected shape \(3,\)"):
         BUFFER.relabel(state, batch, lambda step: step, where=True)

@@ -49,6 +49,7 @@ def test_each_batch_holds_its_shares_in_shuffled_order(states):
         ((0.5, 0.3, 0.2), 4, [2, 1, 1]),
         ((0.15, 0.25, 0.6), 4, [1, 1, 2]),
         ((0.1, 0.3, 0.4), 4, [1, 1, 2]),
+        (np.float32([0.7, 0.3, 0]), 5, [4, 1, 0]),
         ((0, 7, 1), 2, [0, 2, 0]),
     ],
 )
@@ -66,6 +67,7 @@ def test_priorities_go_back_to_their_own_buffers():
     batch = mixture.sample(states, KEY, (2, 4))
     updated = mixture.update_priorities(states, batch.ids, batch.data)
     assert [held(buffer, state).priorities.tolist() for state in updated] == [[8, 9], [3, 4]]
+    assert not buffer.get(states[0], batch.ids).valid.all(-1).any()
 
 
 def test_a_buffer_with_too_little(states):

@@ -174,3 +174,11 @@ def test_statistics_that_a_buffer_of_format_1_holds_as_data():
     built, later = batched_statistics.stored(), batched_statistics.VALUES[:, 4:8]
     loaded = jxr.load(DATA / "format-1-stored-statistics", jax.eval_shape(lambda: built))
     assert_close(read(loaded), read(built))
+
+
+def test_the_states_that_came_with_format_2_load():
+    """`format-2-additions` has a queue that took 1 to 5, of which it dropped the last, gave two and took 6."""
+    queue, scale = jxr.Queue(4), jxr.PercentileScale(0, 100, rate=0.5)
+    queued, percentiles = jxr.load(DATA / "format-2-additions", (queue.init(0), scale.init()))
+    assert (queue.take(queued, 3)[1].data.tolist(), queue.dropped(queued)) == ([3, 4, 6], 1)
+    assert (scale.read(percentiles), scale.dropped(percentiles)) == (4, 1)
