@@ -1,7 +1,7 @@
 """Functional replay and returns for reinforcement learning in JAX.
 
-Public are the names in `__all__`, here and in `jaxreplay.plot`, `jaxreplay.interop.gymnax` and
-`jaxreplay.interop.gymnasium`. Every other module is private, and so are the fields of a buffer's or
+Public are the names in `__all__`, here, in `jaxreplay.plot`, and in the modules of `jaxreplay.interop`
+that have no underscore. Every other module is private, and so are the fields of a buffer's or
 transform's state.
 """
 
@@ -20,6 +20,7 @@ from jaxreplay.buffers.sequence import SequenceBatch, SequenceBuffer
 from jaxreplay.buffers.transition import TransitionBatch, TransitionBuffer
 from jaxreplay.checkpoint.files import save_object
 from jaxreplay.checkpoint.saving import load, save
+from jaxreplay.envs.auto_reset import AutoReset, AutoResetState
 from jaxreplay.host.in_place import check_in_place
 from jaxreplay.host.stateful import Stateful
 from jaxreplay.reading.around import Extent
@@ -67,6 +68,8 @@ __version__ = "0.1.0"
 released.install()
 
 __all__ = [
+    "AutoReset",
+    "AutoResetState",
     "AveragedWindowState",
     "Batch",
     "Box",

@@ -4,13 +4,13 @@ import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxreplay.base.node import Node
 from jaxreplay.base.settings import Settings, env_shape
 from jaxreplay.base.step import Transition
 from jaxreplay.base.types import PyTree
 from jaxreplay.base.validation import check_key, spec_of
+from jaxreplay.envs.checks import check_step, strongly_typed
 
 __all__ = ["GymnaxEnv", "GymnaxState", "to_transition"]
 
@@ -81,7 +81,7 @@ class GymnaxEnv(Settings, leaves=("params",)):
     def reset(self, key: jax.Array) -> GymnaxState:
         """Starts an episode in every environment. Returns one state, whose `obs` is what to act on."""
         check_key(key)
-        return _strongly_typed(GymnaxState(*self._for_each(self.env.reset, key)))
+        return GymnaxState(*strongly_typed("state", self._for_each(self.env.reset, key)))
 
     def step(self, state: GymnaxState, key: jax.Array, action: PyTree) -> tuple[GymnaxState, Transition]:
         """Steps every environment, and starts a new episode where one ends.
@@ -94,28 +94,11 @@ class GymnaxEnv(Settings, leaves=("params",)):
         Returns:
             The new state, and the step for a buffer's `add`.
         """
-        if not isinstance(state, GymnaxState):
-            raise TypeError(
-                f"state: expected a GymnaxState, got {type(state).__name__}. Call step(state, key, action)."
-            )
-        check_key(key)
-        leading = env_shape(self.num_envs)
-        for path, leaf in jax.tree_util.tree_leaves_with_path(spec_of("action", action)):
-            if leaf.shape[: len(leading)] != leading:
-                raise ValueError(
-                    f"action{jax.tree_util.keystr(path)}: expected a leading axis of num_envs={self.num_envs}, "
-                    f"got shape {leaf.shape}. Pass one action for each environment."
-                )
+        check_step(state, GymnaxState, key, action, self.num_envs)
         result = self._for_each(self.env.step, key, state.env_state, action)
-        return _strongly_typed(GymnaxState(*result[:2])), to_transition(state.obs, action, result)
+        return GymnaxState(*strongly_typed("state", result[:2])), to_transition(state.obs, action, result)
 
     def _for_each(self, method: Any, key: jax.Array, *args: PyTree) -> Any:
         if self.num_envs is None:
             return method(key, *args, self.params)
         return jax.vmap(lambda *each: method(*each, self.params))(jax.random.split(key, self.num_envs), *args)
-
-
-def _strongly_typed(state: GymnaxState) -> GymnaxState:
-    """gymnax starts some fields as Python numbers, which would compile a jitted step a second time."""
-    strong: GymnaxState = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), state)
-    return strong

@@ -1,0 +1,58 @@
+"""The checks of a call to an environment, and of what the environment returns."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxreplay.base.node import check_state
+from jaxreplay.base.settings import env_shape
+from jaxreplay.base.types import PyTree
+from jaxreplay.base.validation import check_key, spec_of, validate
+
+
+def check_step(state: object, expected: type, key: jax.Array, action: PyTree, num_envs: int | None) -> None:
+    """Checks the arguments of `step(state, key, action)`, whose order differs from library to library."""
+    if not isinstance(state, expected):
+        raise TypeError(
+            f"state: expected the {expected.__name__} that reset returned, got {type(state).__name__}. "
+            "Call step(state, key, action)."
+        )
+    check_state(state, expected)
+    check_key(key)
+    check_per_env("action", action, num_envs)
+
+
+def check_per_env(name: str, tree: PyTree, num_envs: int | None) -> None:
+    """Requires every leaf to have a row for each environment."""
+    leading = env_shape(num_envs)
+    for path, leaf in jax.tree_util.tree_leaves_with_path(spec_of(name, tree)):
+        if leaf.shape[: len(leading)] != leading:
+            raise ValueError(
+                f"{name}{jax.tree_util.keystr(path)}: expected a leading axis of num_envs={num_envs}, "
+                f"got shape {leaf.shape}. Pass one for each environment."
+            )
+
+
+def check_returned(name: str, result: Any, lengths: tuple[int, ...], expected: str) -> None:
+    """Requires the tuple that the function `name` should return."""
+    if not (isinstance(result, tuple | list) and len(result) in lengths):
+        got = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
+        raise TypeError(f"{name}: expected it to return {expected}, got {got}. Wrap it in a function that does.")
+
+
+def strongly_typed(name: str, tree: PyTree) -> PyTree:
+    """A copy that a loop can carry. Environments start some fields as Python numbers, and share others."""
+    return jax.tree.map(lambda leaf, spec: jnp.array(leaf, spec.dtype), tree, spec_of(name, tree))
+
+
+def as_at_reset(name: str, tree: PyTree, like: PyTree) -> PyTree:
+    """What a step returned, in the dtypes that the reset gave it. Nothing is cut off or broadcast to fit."""
+    try:
+        return strongly_typed(name, validate(name, tree, like))
+    except (TypeError, ValueError) as error:
+        fault = str(error).partition(". ")[0]  # the validator's remedy is for buffers
+        raise type(error)(
+            f"{fault}. A step must return the structure, shapes and dtypes that the reset does, so make the reset "
+            "return what the step needs: 0.0 rather than 0 for a float, and every key of a dict."
+        ) from None
