@@ -10,7 +10,7 @@ PYTEST := -m pytest -q -n auto --dist worksteal
 # Without cached bytecode, each process that a test starts spends seconds on importing JAX.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo notebooks docs test lint test-slow test-examples test-notebooks test-newest test-oldest test-wheel test-gpu bench bench-newest
+.PHONY: demo notebooks docs test lint test-slow test-examples test-notebooks test-newest test-oldest test-wheel test-envs test-gpu bench bench-newest
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/dqn.py $(ARGS)
@@ -51,6 +51,13 @@ test-oldest: $(UV)
 	$(UV) venv -q --allow-existing --python $(BIN)/python .venv-oldest
 	$(UV) pip install -q --python .venv-oldest -e '.[test]' 'jax==$(OLDEST_JAX)' 'jaxlib==$(OLDEST_JAX)'
 	.venv-oldest/bin/python $(PYTEST) -m 'not slow' $(ARGS)
+
+# The environment libraries take minutes to compile, which is why CI leaves them out. They need JAX's default
+# promotion, so conftest.py stays out, and their warnings are not ours to mend.
+test-envs: $(UV)
+	$(UV) venv -q --allow-existing --python '$(NEWEST_PYTHON)' .venv-envs
+	$(UV) pip install -q --python .venv-envs -e '.[brax,playground,gymnax]' pytest jumanji pgx navix jaxmarl craftax
+	JAX_PLATFORMS=cpu .venv-envs/bin/python -m pytest -q --noconftest -p no:warnings tests/packages $(ARGS)
 
 # Compiles for an H100 and runs nothing, so it needs no GPU. It installs 4.5 GB, which is why CI leaves it out.
 test-gpu: $(UV)

@@ -16,6 +16,7 @@ nav:
       - returns.md
       - transforms.md
       - environments.md
+      - gymnasium.md
       - checkpoints.md
       - devices.md
       - recipes.md

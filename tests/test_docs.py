@@ -1,22 +1,16 @@
 """The README and the manual run as they are written."""
 
-import importlib.util
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
 
 import jaxreplay as jxr
+from tests.manual import ROOT, blocks, missing_packages
 
-ROOT = Path(__file__).parent.parent
 PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in page.read_text()]
-
-
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -24,15 +18,20 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for block in blocks(page):
-        if "import gymnax" not in block or importlib.util.find_spec("gymnax"):
+        if not missing_packages(block):
             exec(compile(block, page.name, "exec"), namespace)
     plt.close("all")
     assert "jxr" in namespace
 
 
+def test_only_an_absent_package_keeps_a_block_from_running():
+    block = "import jax.numpy, absent_a.b\nfrom absent_c.d import e\nfrom jaxreplay.misspelt import f"
+    assert missing_packages(block) == {"absent_a", "absent_c"}
+
+
 def test_the_reference_lists_every_public_name():
     listed = [name for page in (ROOT / "docs/api").glob("*.md") for name in re.findall(r"::: (\S+)", page.read_text())]
-    modules = ["plot", "interop.gymnax", "interop.gymnasium"]
+    modules = ["plot", "interop.gymnax", "interop.gymnasium", "interop.brax", "interop.playground"]
     assert sorted(listed) == sorted(f"jaxreplay.{name}" for name in [*jxr.__all__, *modules])
 
 

@@ -17,8 +17,9 @@ import jaxreplay as jxr
 
 DATA, SOURCE = Path(__file__).parent / "data", Path(jxr.__file__).parent
 PUBLIC = ["jaxreplay", "jaxreplay.plot", "jaxreplay.interop.gymnax", "jaxreplay.interop.gymnasium"]
+PUBLIC += ["jaxreplay.interop.brax", "jaxreplay.interop.playground"]
 # Each part may import `base`, itself and these. `plot` uses the public names, which count as `__init__`.
-MAY_IMPORT = {name: [] for name in ("base", "returns", "storage", "transforms")}
+MAY_IMPORT = {name: [] for name in ("base", "envs", "returns", "storage", "transforms")}
 MAY_IMPORT["items"] = ["storage"]
 MAY_IMPORT["samplers"] = ["items", "storage"]
 MAY_IMPORT["reading"] = ["items", "returns", "storage"]
@@ -28,7 +29,7 @@ MAY_IMPORT["buffers"] = ["items", "reading", "samplers", "states", "storage", "w
 MAY_IMPORT["checkpoint"] = ["states", "storage", "transforms"]
 MAY_IMPORT["host"] = ["buffers", "checkpoint", "reading", "states", "writing"]
 MAY_IMPORT["released"] = ["buffers", "checkpoint", "samplers", "states"]
-MAY_IMPORT |= {"interop": ["transforms"], "plot": ["__init__"]}
+MAY_IMPORT |= {"interop": ["envs", "transforms"], "plot": ["__init__"]}
 PARTS = sorted({path.stem for path in SOURCE.glob("[a-z]*")} - {"py"})
 
 
@@ -47,6 +48,8 @@ def surface(module):
         is_result = hasattr(value, "replace") and value is not jxr.Transition
         built = not (is_result or inspect.isabstract(value) or issubclass(value, Exception) or name == "GymnasiumStep")
         yield path + signature(value) if built else path
+        if value is jxr.AutoResetState:
+            yield from (f"{path}.{field}" for field in ("env_state", "obs"))
         if issubclass(value, Exception) or (name.endswith("State") and module is jxr):
             continue
         members = {member: inspect.getattr_static(value, member) for member in dir(value)}

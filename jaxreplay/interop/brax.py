@@ -1,0 +1,39 @@
+"""Brax's environments as an `AutoReset`, with the true final observation of each episode."""
+
+from typing import Any
+
+from jaxreplay.envs.auto_reset import AutoReset
+from jaxreplay.interop._physics import Randomization, auto_reset, check_raw
+
+__all__ = ["from_brax"]
+
+
+def from_brax(
+    env: Any,
+    *,
+    num_envs: int | None = None,
+    episode_length: int = 1000,
+    action_repeat: int = 1,
+    pool: int | None = None,
+    randomization_fn: Randomization | None = None,
+) -> AutoReset:
+    """Runs a raw Brax environment, in place of Brax's training wrappers. `state.env_state` is Brax's `State`.
+
+    Args:
+        env: What `brax.envs.get_environment` returns, with or without wrappers of your own.
+        num_envs: How many to run, or None for one and no leading axis.
+        episode_length: The time limit in steps of `env`, so each repeat of an action counts.
+        action_repeat: How many steps of `env` make one transition. Their rewards add up, until one terminates.
+        pool: How many first states to make once and draw among, or None for a new one in every episode.
+        randomization_fn: As in Brax, it takes `env.sys` and returns `num_envs` systems and their `in_axes`.
+    """
+    check_raw(env, "brax.envs.get_environment")
+    return auto_reset(
+        env,
+        "sys",
+        num_envs=num_envs,
+        episode_length=episode_length,
+        action_repeat=action_repeat,
+        pool=pool,
+        randomization_fn=randomization_fn,
+    )

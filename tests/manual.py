@@ -1,0 +1,20 @@
+"""The code in the manual's pages."""
+
+import ast
+import importlib.util
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+def missing_packages(block):
+    """The packages that a block imports and that are not installed."""
+    nodes = list(ast.walk(ast.parse(block)))
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    return {name for name in (module.partition(".")[0] for module in modules) if not importlib.util.find_spec(name)}
