@@ -204,12 +204,13 @@ class AutoReset(Settings, leaves=("max_steps", "params")):
         like = spec_of("state", running)
         result = self.step_fn(key, running[0], action, *params)
         check_returned("step_fn", result, (4, 5), "(env_state, obs, reward, terminated), and perhaps truncated")
-        env_state, obs, reward, terminated, truncated = (*result, None)[:5]
+        env_state, obs, reward, terminated = result[:4]
+        truncated = False if len(result) == 4 or result[4] is None else result[4]
         return (
             (as_at_reset("env_state", env_state, like[0]), as_at_reset("obs", obs, like[1])),
             strongly_typed("reward", as_array("reward", reward)),
             jnp.asarray(validate_flags("terminated", terminated, ())),
-            jnp.asarray(validate_flags("truncated", False if truncated is None else truncated, ())),
+            jnp.asarray(validate_flags("truncated", truncated, ())),
         )
 
 

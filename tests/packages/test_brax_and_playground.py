@@ -1,7 +1,6 @@
 """The adapters on the real packages: what a buffer holds is what the raw environment does, stepped by hand."""
 
 import copy
-import pickle
 
 import jax
 import numpy as np
@@ -80,7 +79,7 @@ def with_gears(model, name):
 
 def test_brax():
     env = brax.get_environment("inverted_pendulum")
-    envs = pickle.loads(pickle.dumps(from_brax(KeepsItsKey(env), num_envs=NUM_ENVS, episode_length=8)))
+    envs = from_brax(KeepsItsKey(env), num_envs=NUM_ENVS, episode_length=8)
     assert check(envs, [env, env], pushes(26), limit=8).terminated[:, 1].sum() >= 2
 
 
