@@ -10,8 +10,9 @@ from pathlib import Path
 
 import jax
 
+from jaxreplay.base.paths import PathLike, absolute, flush, make_folder
 from jaxreplay.checkpoint.file_format import VERSION, Json
-from jaxreplay.checkpoint.files import PathLike, absolute, flush, make_folder, replacing
+from jaxreplay.checkpoint.files import replacing
 from jaxreplay.checkpoint.locks import LOCK, locked
 from jaxreplay.checkpoint.processes import wait_for_all
 

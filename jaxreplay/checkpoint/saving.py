@@ -9,11 +9,11 @@ from typing import TypeVar
 import jax
 
 from jaxreplay.base.node import is_donated
+from jaxreplay.base.paths import PathLike
 from jaxreplay.base.types import PyTree
 from jaxreplay.checkpoint import arrays, contents, directory, format_1_transforms, leaves, loading, matching, processes
 from jaxreplay.checkpoint.arrangement import arrangement_of
 from jaxreplay.checkpoint.file_format import Json, describe_state
-from jaxreplay.checkpoint.files import PathLike
 from jaxreplay.states.kinds import State
 
 Like = TypeVar("Like")

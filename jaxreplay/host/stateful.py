@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from typing_extensions import TypeVar
 
+from jaxreplay.base.paths import PathLike
 from jaxreplay.base.settings import Scalar, check_size, compiled, env_shape, is_concrete
 from jaxreplay.base.step import Transition
 from jaxreplay.base.types import ArrayLike, Data, Padding, PyTree
@@ -23,7 +24,6 @@ from jaxreplay.buffers.rollout import RolloutBuffer
 from jaxreplay.buffers.stream import StreamBuffer
 from jaxreplay.buffers.transition import TransitionBatch
 from jaxreplay.checkpoint import directory, file_format, saving
-from jaxreplay.checkpoint.files import PathLike
 from jaxreplay.reading.around import Extent
 from jaxreplay.reading.windows import Window
 from jaxreplay.states.kinds import State
