@@ -1,3 +1,10 @@
 """Offline datasets as steps: one `Transition` of NumPy arrays `[N]`, episode after episode, each end flagged."""
 
-__all__: list[str] = []
+from jaxreplay.datasets.arrays import from_arrays
+from jaxreplay.datasets.d4rl import load_d4rl
+from jaxreplay.datasets.episodes import from_episodes
+from jaxreplay.datasets.minari_reading import load_minari
+from jaxreplay.datasets.minari_writing import save_minari
+from jaxreplay.datasets.ogbench import load_ogbench
+
+__all__ = ["from_arrays", "from_episodes", "load_d4rl", "load_minari", "load_ogbench", "save_minari"]

@@ -65,12 +65,12 @@ def as_rows(name: str, tree: PyTree, size: int, why: str) -> PyTree:
         if not array.ndim:
             raise ValueError(
                 f"{where}: expected an array of {size} rows, {why}, got a scalar. "
-                "A list counts as a pytree here, so stack its rows with np.asarray."
+                "Nothing is broadcast: stack the rows in one array."
             )
         if len(array) != size:
             raise ValueError(
                 f"{where}: expected {size} rows, {why}, got shape {array.shape}. Put time on the leading axis. "
-                "Episodes with one observation more than actions go to from_episodes."
+                "from_episodes takes episodes with their final observations, and from_arrays one row a step."
             )
         return array
 
@@ -92,7 +92,9 @@ def as_flags(name: str, value: Any) -> Flags:
     flags: Flags = array != 0
     if (others := flags & (array != 1)).any():
         row = int(others.argmax())
-        raise ValueError(f"{name}: expected only 0 or 1, got {array[row]} at row {row}. Pass a comparison, as in x > 0.")
+        raise ValueError(
+            f"{name}: expected only 0 or 1, got {array[row]} at row {row}. Pass a comparison, as in x > 0."
+        )
     return flags
 
 
@@ -110,3 +112,26 @@ def as_numpy(name: str, value: Any) -> NDArray[Any]:
 def named_leaves(name: str, tree: PyTree) -> list[tuple[str, Any]]:
     """Each leaf with its path, as an error names it."""
     return [(name + jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree_util.tree_flatten_with_path(tree)[0]]
+
+
+def stack_lists(name: str, tree: PyTree) -> PyTree:
+    """A pytree with an array for each list, which is taken to hold one leaf's rows."""
+
+    def stack(path: tuple[object, ...], part: Any) -> Any:
+        where = name + jax.tree_util.keystr(path)
+        if not isinstance(part, list):
+            return part
+        if part and isinstance(part[0], str | bytes):
+            raise TypeError(
+                f"{where}: expected numbers, got text such as {part[0]!r}. Encode it as numbers or leave it out. "
+                "For a Minari dataset, do so in each episode, and pass these to from_episodes."
+            )
+        try:
+            return as_numpy(where, part)
+        except ValueError as error:
+            raise ValueError(
+                f"{where}: expected a list of rows of one shape. Pad them, or hold the parts of a row in a dict or "
+                "tuple of arrays."
+            ) from error
+
+    return jax.tree_util.tree_map_with_path(stack, tree, is_leaf=lambda part: isinstance(part, list))

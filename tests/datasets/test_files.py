@@ -1,0 +1,165 @@
+"""Files in the layouts of D4RL and OGBench."""
+
+import sys
+
+import h5py
+import jax
+import numpy as np
+import pytest
+
+import jaxreplay as jxr
+from jaxreplay.datasets import load_d4rl, load_ogbench
+
+# An episode that terminates, one that times out, and one that the file's end cuts short.
+D4RL = {
+    "observations": np.float32([1, 2, 11, 12, 13, 21, 22])[:, None],
+    "next_observations": np.float32([2, 3, 12, 13, 14, 22, 23])[:, None],
+    "actions": np.arange(7, dtype=np.float32)[:, None],
+    "rewards": np.arange(7, dtype=np.float32),
+    "terminals": np.arange(7) == 1,
+    "timeouts": np.arange(7) == 4,
+    "infos/qpos": np.zeros((7, 3)),
+    "metadata/algorithm": np.bytes_("SAC"),
+    "metadata/policy/fc0/weight": np.zeros((4, 1)),
+}
+WHOLE = [(1, 2, ""), (2, 3, "terminated"), (11, 12, ""), (12, 13, ""), (13, 14, "truncated")]
+WHOLE += [(21, 22, ""), (22, 23, "truncated")]
+OGBENCH = {
+    "observations": np.uint8([1, 2, 3, 11, 12, 13]).reshape(6, 1, 1, 1),
+    "actions": np.arange(6, dtype=np.int32),
+    "terminals": np.array([0, 0, 1, 0, 0, 1], bool),
+    "qpos": np.zeros((6, 2)),
+}
+
+
+@pytest.fixture
+def hdf5(tmp_path):
+    def write(**changes):
+        with h5py.File(tmp_path / "data.hdf5", "w") as file:
+            file.update({key: value for key, value in (D4RL | changes).items() if value is not None})
+        return tmp_path / "data.hdf5"
+
+    return write
+
+
+@pytest.fixture
+def npz(tmp_path):
+    def write(**changes):
+        arrays = {key: value for key, value in (OGBENCH | changes).items() if value is not None}
+        np.savez_compressed(tmp_path / "data.npz", **arrays)
+        return tmp_path / "data.npz"
+
+    return write
+
+
+def test_d4rl_keeps_its_final_observations(hdf5, rows):
+    steps = load_d4rl(hdf5())
+    assert rows(steps) == WHOLE
+    assert steps.action.ravel().tolist() == steps.reward.tolist() == list(range(7))
+    assert (steps.obs.dtype, steps.extras) == (np.float32, None)
+
+
+def test_d4rl_with_float_flags_and_columns(hdf5, assert_same):
+    expected = load_d4rl(hdf5())
+    columns = {key: D4RL[key].astype(np.float32)[:, None] for key in ("rewards", "terminals", "timeouts")}
+    assert_same(load_d4rl(str(hdf5(**columns))), expected)
+
+
+def test_d4rl_without_next_observations_never_pairs_two_episodes(hdf5, rows):
+    steps = load_d4rl(hdf5(next_observations=None))
+    assert rows(steps) == [(1, 2, ""), (2, 2, "terminated"), (11, 12, ""), (12, 13, "truncated"), (21, 22, "truncated")]
+    assert steps.action.ravel().tolist() == steps.reward.tolist() == [0, 1, 2, 3, 5]
+
+
+def test_d4rl_without_timeouts_truncates_at_gaps_and_warns(hdf5, rows):
+    with pytest.warns(UserWarning, match="data.hdf5 has 1 gap, the first at row 4") as caught:
+        assert rows(load_d4rl(hdf5(timeouts=None))) == WHOLE
+    assert caught[0].filename == __file__
+
+
+def test_a_run_of_terminal_flags_is_never_summed_across(hdf5):
+    flags = np.float32([0, 1, 1, 1])
+    columns = {"observations": np.float32([1, 2, 3, 4]), "actions": flags, "rewards": flags, "terminals": flags}
+    steps = load_d4rl(hdf5(**columns, timeouts=np.arange(4) == 3, next_observations=None))
+    buffer = jxr.TransitionBuffer(8, n_step=3, gamma=0.5)
+    state = buffer.extend(buffer.init(jax.tree.map(lambda leaf: leaf[0], steps)), steps)
+    batch = buffer.sample(state, jax.random.key(0), 64)
+    drawn = zip(batch.data.obs.tolist(), batch.data.reward.tolist(), batch.discount.tolist(), strict=True)
+    assert set(drawn) == {(1, 0.5, 0), (2, 1, 0), (3, 1, 0), (4, 1, 0)}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"timeouts": None, "next_observations": None}, "got neither.*from_arrays, with truncated set"),
+        ({"rewards": None}, "none named rewards among"),
+        ({"actions": np.zeros((6, 1))}, r"data.hdf5: actions: expected 7 rows.*\(6, 1\)"),
+        ({"next_observations": np.zeros((7, 2))}, r"next_observations: expected shape \(7, 1\)"),
+        ({"timeouts": np.arange(7)}, "timeouts: expected only 0 or 1, got 2 at row 2"),
+        ({"observations": None, "observations/x": np.zeros(7)}, "observations: expected one numeric array"),
+    ],
+)
+def test_a_bad_d4rl_file_is_refused_by_key(hdf5, changes, message):
+    with pytest.raises(ValueError, match=message):
+        load_d4rl(hdf5(**changes))
+
+
+def test_h5py_names_its_extra(hdf5, monkeypatch):
+    path = hdf5()
+    monkeypatch.setitem(sys.modules, "h5py", None)
+    with pytest.raises(ImportError, match=r"needs h5py.*\[h5py\]"):
+        load_d4rl(path)
+
+
+REGULAR = {
+    "observations": OGBENCH["observations"][[0, 1, 3, 4]],
+    "next_observations": OGBENCH["observations"][[1, 2, 4, 5]],
+    "actions": np.int32([0, 1, 3, 4]),
+    "terminals": np.float32([0, 1, 0, 1]),
+}
+COMPACT = {"terminals": np.float32([0, 1, 1, 0, 1, 1]), "valids": np.float32([1, 1, 0, 1, 1, 0])}
+
+
+@pytest.mark.parametrize("form", [{}, REGULAR, COMPACT], ids=["published", "regular", "compact"])
+def test_ogbench_terminals_only_mark_a_boundary(npz, rows, form):
+    steps = load_ogbench(npz(**form))
+    assert rows(steps) == [(1, 2, ""), (2, 3, "truncated"), (11, 12, ""), (12, 13, "truncated")]
+    assert (steps.action.tolist(), steps.reward.tolist()) == ([0, 1, 3, 4], [0] * 4)
+    assert (steps.obs.dtype, steps.next_obs.dtype, steps.extras) == (np.uint8, np.uint8, None)
+
+
+@pytest.mark.parametrize(("form", "masks"), [(REGULAR, [1, 1, 0, 1]), (COMPACT, [1, 1, 0, 0, 1, 0])])
+def test_a_single_task_keeps_its_rewards_and_ends_at_successes(npz, rows, form, masks):
+    steps = load_ogbench(npz(**form, masks=np.float32(masks), rewards=-np.float32(masks)))
+    assert rows(steps) == [(1, 2, ""), (2, 3, "truncated"), (11, 12, "terminated"), (12, 13, "truncated")]
+    assert steps.reward.tolist() == [-1, -1, 0, -1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"terminals": None}, "none named terminals"),
+        ({"observations": np.zeros(7)}, "observations: expected 6 rows"),
+        ({"rewards": np.zeros(6)}, "terminals may be terminations"),
+        ({"timeouts": np.zeros(6)}, "terminals may be terminations"),
+        ({"actions": np.array([None] * 6)}, "actions: expected one numeric array.*allow_pickle=False"),
+    ],
+)
+def test_a_bad_ogbench_file_is_refused_by_key(npz, changes, message):
+    with pytest.raises(ValueError, match=message):
+        load_ogbench(npz(**changes))
+
+
+def test_a_file_of_another_format_is_sent_to_its_loader(hdf5, npz):
+    with pytest.raises(ValueError, match=r"expected an HDF5 file.*load_ogbench"):
+        load_d4rl(npz())
+    with pytest.raises(ValueError, match=r"expected an npz file.*load_d4rl"):
+        load_ogbench(hdf5())
+
+
+@pytest.mark.parametrize("load", [load_d4rl, load_ogbench])
+def test_only_a_local_file_is_read(load, tmp_path):
+    with pytest.raises(ValueError, match=r"got the URL .*Download the file"):
+        load(tmp_path.as_uri())
+    with pytest.raises(FileNotFoundError, match="absent"):
+        load(tmp_path / "absent")
