@@ -1,5 +1,6 @@
 """Reading Minari's datasets."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ def load_minari(dataset: Any) -> Transition:
             f"dataset: expected an id or a MinariDataset, got {type(dataset).__name__}. "
             "Open a dataset's data folder with minari.MinariDataset(path), or pass episodes to from_episodes."
         )
-    steps = from_episodes(map(_with_extras, dataset.iterate_episodes()))
+    steps = from_episodes(_episodes(dataset))
     if len(steps.reward) != dataset.total_steps:
         raise ValueError(
             f"dataset: expected the {dataset.total_steps} steps that {dataset.id} declares, got {len(steps.reward)}. "
@@ -79,6 +80,16 @@ def _open(dataset_id: str) -> Any:
     return minari.MinariDataset(folder)
 
 
-def _with_extras(episode: Any) -> dict[str, Any]:
-    extras = (episode.infos or {}).get(EXTRAS)
-    return {**vars(episode), "extras": jax.tree.map(lambda leaf: leaf[1:], extras)}
+def _episodes(dataset: Any) -> Iterator[dict[str, Any]]:
+    """Each episode's fields, and the extras from its infos."""
+    number = 0
+    try:
+        for episode in dataset.iterate_episodes():
+            extras = (episode.infos or {}).get(EXTRAS)
+            yield {**vars(episode), "extras": jax.tree.map(lambda leaf: leaf[1:], extras)}
+            number += 1
+    except ValueError as error:
+        raise ValueError(
+            f"dataset: Minari cannot read episode {number} of {dataset.id} ({error}). It is damaged, or was written "
+            "in Arrow or Parquet with an info that is a 1-D NumPy array. Write such an info as a list, or use HDF5."
+        ) from error

@@ -120,6 +120,14 @@ def test_steps_that_minari_loses_in_arrow_are_noticed(unsigned):
         load_minari(dataset)
 
 
+def test_an_episode_that_minari_cannot_read_is_named(unsigned):
+    fields = {"observations": [0, 0], "actions": [0], "rewards": [0], "terminations": [True], "truncations": [False]}
+    buffer, both = EpisodeBuffer(**fields, infos={"x": np.zeros(2)}), dict.fromkeys(PLAIN, spaces.Discrete(1))
+    dataset = minari.create_dataset_from_buffers("infos-v0", [buffer], **both, data_format="arrow")
+    with pytest.raises(ValueError, match=r"cannot read episode 0 of infos-v0.*1-D NumPy array"):
+        load_minari(dataset)
+
+
 def test_an_environment_that_a_dataset_names_is_never_made(root):
     save_minari(plain_steps(), "named-v0", **PLAIN)
     file = root / "named-v0/data/metadata.json"
