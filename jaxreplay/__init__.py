@@ -33,6 +33,7 @@ from jaxreplay.returns.targets import lambda_returns, n_step_returns, retrace
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.states.kinds import BufferState, QueueState, RolloutState
+from jaxreplay.transfer.conversion import convert
 from jaxreplay.transforms.averages import (
     AveragedWindowState,
     ExpWeightedAverageState,
@@ -127,6 +128,7 @@ __all__ = [
     "adaptive_optimizer",
     "check_in_place",
     "clip_grad_norms",
+    "convert",
     "discounted_returns",
     "episode_totals",
     "gae",

@@ -1,5 +1,6 @@
 """Loops in forms that suit `shard_map` and XLA's in-place analysis."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -48,6 +49,11 @@ def repeat_briefly(trips: int, body: Callable[[jax.Array, Carry], Carry], carry:
         varying_like(carry, inputs), cpu=lambda carry: loop(carry, False), default=lambda carry: loop(carry, True)
     )
     return result
+
+
+def over_batch(function: Callable[..., PyTree], axes: int) -> Callable[..., PyTree]:
+    """`vmap` over so many leading axes."""
+    return functools.reduce(lambda inner, _: jax.vmap(inner), range(axes), function)
 
 
 def read_first(read: Callable[[jax.Array], Result], index: jax.Array, inputs: PyTree) -> tuple[Result, jax.Array]:

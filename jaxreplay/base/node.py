@@ -55,10 +55,10 @@ def is_donated(state: PyTree) -> bool:
     return any(isinstance(array, jax.Array) and array.is_deleted() for array in arrays)
 
 
-def check_made_with(name: str, made: object, setting: object) -> None:
+def check_made_with(name: str, made: object, setting: object, instead: str = "init a new one") -> None:
     """Requires a setting to be the one that the state shows."""
     if made != setting:
         raise ValueError(
             f"{name}: the state was made with {made!r}, got {setting!r}. Use a state with the settings that "
-            "made it, or init a new one. If it is a batch of states, use jax.vmap."
+            f"made it, or {instead}. If it is a batch of states, use jax.vmap."
         )

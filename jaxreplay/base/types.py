@@ -10,6 +10,7 @@ from typing_extensions import TypeVar
 PyTree = Any
 Shape = tuple[int, ...]
 DType = np.dtype[Any]
+HostArray = np.ndarray[Any, DType]
 
 ArrayLike = jax.typing.ArrayLike | Sequence[Any]
 """An argument that is one array, and so may be a scalar or a nested list."""

@@ -6,13 +6,13 @@ host's memory stays there, since it may be larger than an accelerator's.
 
 import functools
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
+from jaxreplay.base.loops import over_batch
 from jaxreplay.base.settings import Static, compiled
 from jaxreplay.base.types import PyTree
 from jaxreplay.checkpoint.arrays import Spans, is_on_host, placement
@@ -125,10 +125,6 @@ def from_names(leaves: dict[str, PyTree], like: dict[str, PyTree]) -> dict[str, 
         )
 
     return {name: part(name) for name in like}
-
-
-def over_batch(function: Callable[..., PyTree], axes: int) -> Callable[..., PyTree]:
-    return functools.reduce(lambda inner, _: jax.vmap(inner), range(axes), function)
 
 
 def _refuse_narrowing(state: State) -> None:

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.base.loops import over_batch
 from jaxreplay.base.numerics import steps_since_end
 from jaxreplay.base.settings import compiled
-from jaxreplay.checkpoint.contents import Builder, arrays_of_columns, over_batch
+from jaxreplay.checkpoint.contents import Builder, arrays_of_columns
 from jaxreplay.states.kinds import State
 from jaxreplay.storage.bits import to_bits
 from jaxreplay.storage.layout import Layout
@@ -52,7 +53,10 @@ def _steps(old: Arrays, limit: int | None) -> Arrays:
         return {}
     ending = _in_order(old[".ending"][:-1], old[".steps.head"])
     ends, start = ending >= _TRUNCATED, jnp.zeros_like(old[".steps.head"])
-    if limit is not None:
+    if limit is None:
+        # Once a row has been overwritten, the oldest is not known to start an episode, and `convert` must not say so.
+        start += (old[".steps.lap"] > (old[".steps.head"] == 0).astype(jnp.uint32)).astype(jnp.int32)
+    else:
         # An episode whose start is gone must still be split where it was.
         first_mark = jnp.argmax(ending >= _SPLIT, 0).astype(jnp.int32)
         is_split = jnp.take_along_axis(ending, first_mark[None], 0)[0] == _SPLIT

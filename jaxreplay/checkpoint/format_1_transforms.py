@@ -10,9 +10,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxreplay.base.loops import over_batch
 from jaxreplay.base.types import DType, PyTree, Shape
 from jaxreplay.checkpoint import matching
-from jaxreplay.checkpoint.contents import over_batch, placed
+from jaxreplay.checkpoint.contents import placed
 from jaxreplay.checkpoint.file_format import Json
 from jaxreplay.checkpoint.leaves import type_of
 from jaxreplay.states.kinds import State

@@ -12,6 +12,7 @@ from jaxreplay.base.settings import is_concrete
 from jaxreplay.base.types import PyTree
 from jaxreplay.checkpoint.file_format import Json, describe_state
 from jaxreplay.checkpoint.leaves import type_of
+from jaxreplay.states.checks import instead_of
 from jaxreplay.states.kinds import State
 
 
@@ -33,7 +34,7 @@ def check_batch(path: str, saved: Json, like: State) -> None:
     """Compares how many states there are, by the shape of their counts."""
     counts = saved.get(f"{path}.steps.count") or saved[f"{path}.count"]
     if (theirs := counts["array"]["shape"]) != (ours := list(like.store.ring.count.shape)):
-        raise _mismatch(path, f"{theirs} states and environments", ours)
+        raise _mismatch(path, f"{theirs} states and environments", ours, instead_of(like, "num_envs"))
 
 
 def check_exponents(name: str, loaded: State, like: State) -> None:
@@ -41,14 +42,14 @@ def check_exponents(name: str, loaded: State, like: State) -> None:
     for field in ("alpha", "epsilon"):
         theirs, ours = (getattr(getattr(state, "sampler", None), field, None) for state in (loaded, like))
         if theirs is not None and ours is not None and is_concrete(ours) and not jnp.array_equal(theirs, ours):
-            raise _mismatch(f"{name}.{field}", theirs, ours)
+            raise _mismatch(f"{name}.{field}", theirs, ours, instead_of(like, field))
 
 
 def _check_settings(path: str, theirs: Json, like: State) -> None:
     ours = describe_state(like)["settings"]
     for name in ours:
         if name in theirs and theirs[name] != ours[name]:
-            raise _mismatch(f"{path}: {name}", theirs[name], ours[name])
+            raise _mismatch(f"{path}: {name}", theirs[name], ours[name], instead_of(like, name))
     _check_names([f"{path}.{name}" for name in theirs], [f"{path}.{name}" for name in ours])
 
 
@@ -83,8 +84,8 @@ def _saved_type(entry: Json) -> str:
     return type_of(entry["value"]) if "value" in entry else str(entry["type"])
 
 
-def _mismatch(name: str, saved: object, wanted: object) -> ValueError:
+def _mismatch(name: str, saved: object, wanted: object, instead: str = "") -> ValueError:
     return ValueError(
         f"like{name}: the checkpoint has {saved}, but like has {wanted}. Nothing is cast or padded: "
-        "build like as the saved pytree was built."
+        f"build like as the saved pytree was built.{instead and f' To go on with another, load it so, and {instead}.'}"
     )

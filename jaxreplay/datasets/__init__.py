@@ -3,8 +3,9 @@
 from jaxreplay.datasets.arrays import from_arrays
 from jaxreplay.datasets.d4rl import load_d4rl
 from jaxreplay.datasets.episodes import from_episodes
+from jaxreplay.datasets.filling import capacity_for, fill, steps_of
 from jaxreplay.datasets.minari_reading import load_minari
 from jaxreplay.datasets.minari_writing import save_minari
 from jaxreplay.datasets.ogbench import load_ogbench
 
-__all__ = ["from_arrays", "from_episodes", "load_d4rl", "load_minari", "load_ogbench", "save_minari"]
+__all__ = ["capacity_for", "fill", "steps_of", "from_arrays", "from_episodes", "load_d4rl", "load_minari", "load_ogbench", "save_minari"]

@@ -42,7 +42,7 @@ def settle(
     # Under `vmap` on an Explicit mesh, JAX joins only arrays that are mapped alike. XLA removes the zeros.
     zeros = 0 * pending[None]
     step, started = step + zeros, started & (zeros == 0)
-    earlier, was_pending = _pending_starts(rule, phase, pending)
+    earlier, was_pending = pending_starts(rule, phase, pending)
     first, exists = jnp.concatenate([earlier, step]), jnp.concatenate([was_pending, started])
 
     # A pending item's episode was open, so its end is the first in this write.
@@ -64,7 +64,7 @@ def time_of(step: jax.Array, mask: jax.Array) -> jax.Array:
     return times[jnp.clip(step, 0, len(mask) - 1), env[:1]]
 
 
-def _pending_starts(rule: Rule, phase: jax.Array, pending: jax.Array) -> tuple[jax.Array, jax.Array]:
+def pending_starts(rule: Rule, phase: jax.Array, pending: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`[P, E]`: the first steps of the latest P items, a stride apart, and which of those are pending."""
     newer_items = jnp.arange(rule.most_pending, dtype=jnp.int32)[::-1, None]
     newest_start = -1 - (phase[None] - 1) % rule.stride

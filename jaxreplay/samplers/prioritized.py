@@ -57,7 +57,7 @@ class Prioritized(Sampler, leaves=("alpha", "beta", "epsilon")):
             if is_concrete(ours, theirs) and np.float32(ours) != np.asarray(theirs):
                 raise ValueError(
                     f"{name}: the state's masses were made with {theirs:g}, but this sampler has {ours}. "
-                    f"Use the state with its own {name}, or init a new one."
+                    f"Use the state with its own {name}, or move its data with jaxreplay.convert."
                 )
 
     def _check_options(self, replace: bool, recent: Count | None) -> None:

@@ -11,7 +11,7 @@ from jaxreplay.base.node import check_made_with, check_state
 from jaxreplay.base.numerics import default_float
 from jaxreplay.base.settings import Static
 from jaxreplay.base.types import DType, Shape
-from jaxreplay.states.kinds import FixedSettings, State
+from jaxreplay.states.kinds import BufferState, FixedSettings, State
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.table import Table
 
@@ -25,11 +25,17 @@ class Maker(Protocol):
     def _init(self, *, spec: Static, layout: Layout) -> State: ...
 
 
+def instead_of(state: State, setting: str) -> str:
+    """What to do for a state with another value of a setting."""
+    converts = isinstance(state, BufferState) and setting != "frame_stack"
+    return "move its data with jaxreplay.convert(state, old_buffer, new_buffer)" if converts else "init a new one"
+
+
 def check_buffer_state(state: State, kind: type[State], buffer: Maker) -> None:
     """Requires one state of this kind, made by a buffer with these settings."""
     check_state(state, kind)
     for (name, ours), (_, theirs) in zip(buffer._fixed_settings, state.settings, strict=False):
-        check_made_with(name, theirs, ours)
+        check_made_with(name, theirs, ours, instead_of(state, name))
     if state.batch_shape:
         raise ValueError(
             f"state: expected one state, got a batch of shape {state.batch_shape}. Use jax.vmap, "

@@ -45,7 +45,7 @@ class Pairs(Node):
     def is_full(self, steps: Ring) -> jax.Array:
         return steps.count == steps.capacity
 
-    def clear(self) -> Self:
+    def clear(self, but: int = 0) -> Self:
         return self
 
     def records(self, steps: Ring) -> dict[str, PyTree]:
@@ -121,8 +121,8 @@ class Frames(Node):
     def is_full(self, steps: Ring) -> jax.Array:
         return self.ring.count + self.room_per_step > self.ring.capacity
 
-    def clear(self) -> Self:
-        return self.replace(ring=self.ring.keeping(0))
+    def clear(self, but: int = 0) -> Self:
+        return self.replace(ring=self.ring.keeping(but))
 
     def records(self, steps: Ring) -> dict[str, PyTree]:
         return self.ring.records("frames") | {

@@ -1,5 +1,6 @@
 """The store of the stream buffers: each environment's steps in order, and where each stands in its episode."""
 
+import operator
 from typing import NamedTuple, Self
 
 import jax
@@ -89,6 +90,17 @@ class Steps(Node):
             splits=self._count_splits(positions, mask),
         )
         return steps, ends
+
+    def resumed(self, frames: PyTree, position: jax.Array) -> Self:
+        """An empty store whose next steps are at `position`, in an episode that went before.
+
+        `frames` has the `obs` of the `max(lookback, 1)` steps before each environment's next one, and then its own.
+        """
+        earlier, later = (jax.tree.map(operator.itemgetter(part), frames) for part in (slice(-1), slice(1, None)))
+        ring, place = self.ring.append(jnp.ones((max(self.ring.lookback, 1), self.ring.num_envs), bool))
+        observations, ring = self.observations.write(ring, place, earlier, later)
+        # The last frame stays, so that the first step takes no more room than it did before.
+        return self.replace(ring=ring.keeping(0), observations=observations.clear(but=1), position=position)
 
     def end_episodes(self, mask: jax.Array) -> Self:
         # The newest step of an open episode has no flag yet, so adding one sets it.

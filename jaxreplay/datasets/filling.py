@@ -1,0 +1,160 @@
+"""Steps into a buffer, and out of one."""
+
+import math
+
+import jax
+import numpy as np
+
+from jaxreplay.base.settings import check_choice, env_shape
+from jaxreplay.base.step import Transition
+from jaxreplay.base.types import ArrayLike, HostArray, PyTree
+from jaxreplay.base.validation import check_range, validate_array
+from jaxreplay.buffers.protocol import Buffer
+from jaxreplay.buffers.stream import StreamBuffer
+from jaxreplay.datasets.steps import check_steps, named_leaves
+from jaxreplay.states.kinds import BufferState
+from jaxreplay.storage.bits import is_key
+from jaxreplay.transfer.contents import Contents
+from jaxreplay.transfer.dealing import Deal, Episodes, largest_first, to_the_emptiest, totals
+from jaxreplay.transfer.pouring import chunk_steps, pour
+
+_COMPARED_BYTES = 2**20
+
+
+def capacity_for(steps: Transition, *, num_envs: int | None = None, compact: bool = False) -> int:
+    """A capacity, close to the least, at which `fill` keeps all of these steps.
+
+    Args:
+        steps: `[N]`, episode after episode.
+        num_envs: The buffer's. Each environment needs room for the whole episodes that it is dealt.
+        compact: The buffer's. An `obs` that is not the previous `next_obs` takes the room of one more step.
+
+    Examples:
+        >>> obs = np.array([1, 2, 3, 11, 12])
+        >>> steps = Transition(obs, obs, obs, obs + 1, terminated=obs == 3, truncated=obs == 12)
+        >>> capacity_for(steps), capacity_for(steps, compact=True), capacity_for(steps, num_envs=2)
+        (5, 7, 6)
+    """
+    check_choice("compact", compact, (True, False))
+    return _deal(check_steps(steps), math.prod(env_shape(num_envs)), compact)[1]
+
+
+def fill(
+    buffer: Buffer, steps: Transition, *, priorities: ArrayLike | None = None, progress: bool = False
+) -> BufferState[Transition]:
+    """A new state that holds all of these steps, on JAX's default device.
+
+    Whole episodes are dealt among the environments, so collection can go on in the same state. The steps go in
+    a chunk at a time, so the device holds little more than the store. Unless JAX has 64-bit types on, it stores
+    float64 as float32 and int64 as int32.
+
+    Args:
+        buffer: A stream buffer, or an `ItemBuffer`, which takes each step as an entry.
+        steps: `[N]`, episode after episode.
+        priorities: `[N]`, of the items that start at each step, as for `add`.
+        progress: Show a bar, which needs tqdm.
+
+    Raises:
+        ValueError: If a step would be evicted, naming the capacity that would do, or if an episode is longer
+            than `max_length`. Nothing is allocated by then.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> obs = np.array([1, 2, 3, 11, 12])
+        >>> steps = Transition(obs, obs, obs, obs + 1, terminated=obs == 3, truncated=obs == 12)
+        >>> buffer = jxr.TransitionBuffer(6, num_envs=2)
+        >>> buffer.history(fill(buffer, steps)).data.obs.T.tolist()
+        [[1, 2, 3], [11, 12, 0]]
+    """
+    if not isinstance(buffer, Buffer):
+        raise TypeError(f"buffer: expected an ItemBuffer or a stream buffer, got {type(buffer).__name__}.")
+    steps = check_steps(steps)
+    shape = steps.terminated.shape
+    given = None if priorities is None else np.asarray(validate_array("priorities", priorities, shape, np.float32))
+    for name, leaf in named_leaves("steps", steps):
+        if np.issubdtype(leaf.dtype, np.integer):
+            check_range(name, leaf, jax.dtypes.canonicalize_dtype(leaf.dtype))
+    envs = math.prod(env_shape(getattr(buffer, "num_envs", None)))
+    deal, needed = _deal(steps, envs, getattr(buffer, "compact", False))
+    _check_room(buffer, steps, envs, needed)
+
+    def read(index: HostArray) -> tuple[PyTree, HostArray | None]:
+        stop = index[0, 0] + len(index)
+        rows = (
+            np.s_[index[0, 0] : stop, None] if envs == 1 and stop <= len(deal.steps) else index
+        )  # a view if it can be
+        return jax.tree.map(lambda leaf: leaf[rows], steps), None if given is None else given[rows]
+
+    state = buffer.init(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), steps))
+    if not progress:
+        return pour(state, deal, read)
+    from tqdm.auto import tqdm
+
+    with tqdm(total=len(deal.steps), unit="step", unit_scale=True) as bar:
+        return pour(state, deal, read, bar.update)
+
+
+def steps_of(buffer: StreamBuffer, state: BufferState) -> Transition:
+    """Every held step with single frames, as NumPy arrays `[N]`: one environment after another, oldest first.
+
+    Open episodes end truncated, and so do split ones. An episode whose start was evicted begins at its oldest
+    held step. A batch of states gives the steps of one after those of another.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> buffer, obs = jxr.TransitionBuffer(8, num_envs=2), np.array([[1, 11], [2, 12]])
+        >>> state = buffer.init(Transition(0, 0, 0.0, 0, terminated=False, truncated=None))
+        >>> state = buffer.extend(state, Transition(obs, obs, obs, obs + 1, terminated=obs == 2, truncated=None))
+        >>> steps = steps_of(buffer, state)
+        >>> steps.obs.tolist(), steps.truncated.tolist()
+        ([1, 2, 11, 12], [False, False, False, True])
+    """
+    if not isinstance(buffer, StreamBuffer):
+        raise TypeError(
+            f"buffer: expected a stream buffer, got {type(buffer).__name__}, which has no episodes. Use its get_all."
+        )
+    held, spec = Contents(buffer, state), state.store.spec()
+    for name, leaf in named_leaves("state", spec):
+        if is_key(leaf.dtype):
+            raise TypeError(f"{name}: NumPy cannot hold typed PRNG keys. Store jax.random.key_data(key) instead.")
+    steps: Transition = jax.tree.map(lambda leaf: np.empty((len(held.rank), *leaf.shape), leaf.dtype), spec)
+    for start in range(0, len(held.rank), size := chunk_steps(state)):
+        span = slice(start, start + size)
+        chunk = held.read(held.stream[span], held.rank[span])
+        for column, rows in zip(jax.tree.leaves(steps), jax.tree.leaves(chunk), strict=True):
+            column[span] = rows
+    return steps.replace(truncated=steps.truncated | (held.is_newest & ~steps.terminated))
+
+
+def _deal(steps: Transition, envs: int, compact: bool) -> tuple[Deal, int]:
+    """The steps of each environment, and the capacity that they need."""
+    episodes = Episodes.ending_at(steps.terminated | steps.truncated)
+    sizes = episodes.lengths + np.add.reduceat(_fresh(steps), episodes.first) if compact else episodes.lengths
+    stream = to_the_emptiest(sizes, largest_first(sizes), np.zeros(envs, np.int64))
+    return Deal.of(episodes, stream, envs), envs * int(totals(stream, sizes, envs).max(initial=1 + compact))
+
+
+def _fresh(steps: Transition) -> HostArray:
+    """Where an `obs` may be stored apart: at an episode's start, or if any bit differs from the last `next_obs`."""
+    fresh: HostArray = np.roll(steps.terminated | steps.truncated, 1)
+    for obs, next_obs in zip(jax.tree.leaves(steps.obs), jax.tree.leaves(steps.next_obs), strict=True):
+        dtype, size = jax.dtypes.canonicalize_dtype(obs.dtype), max(_COMPARED_BYTES // max(obs[:1].nbytes, 1), 1)
+        for start in range(1, len(obs), size):
+            span = obs[start : start + size], next_obs[:-1][start - 1 : start - 1 + size]
+            ours, theirs = (np.ascontiguousarray(x, dtype).reshape(len(x), x[0].size).view(np.uint8) for x in span)
+            fresh[start : start + size] |= (ours != theirs).any(1)
+    return fresh
+
+
+def _check_room(buffer: Buffer, steps: Transition, envs: int, needed: int) -> None:
+    if -(-buffer.capacity // envs) * envs < needed:
+        raise ValueError(
+            f"capacity: {buffer.capacity} would evict some of these {len(steps.terminated)} steps, which need {needed} "
+            "with this num_envs and compact. Raise capacity to that; capacity_for gives it beforehand."
+        )
+    first, lengths = Episodes.ending_at(steps.terminated | steps.truncated)
+    if buffer._rule.splits and lengths.max(initial=0) > buffer._rule.length:
+        raise ValueError(
+            f"max_length: the episode from row {first[lengths.argmax()]} has {lengths.max()} steps, more than "
+            f"{buffer._rule.length}. Raise max_length to that, or use a SequenceBuffer."
+        )

@@ -1,0 +1,215 @@
+"""`convert`: the steps of one buffer's state, added to a new state of another."""
+
+import functools
+import math
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.base.loops import over_batch
+from jaxreplay.base.settings import Static, check_size, compiled
+from jaxreplay.base.types import Data, HostArray, PyTree, Shape
+from jaxreplay.buffers.protocol import Buffer
+from jaxreplay.buffers.stream import StreamBuffer
+from jaxreplay.items.rule import Rule
+from jaxreplay.samplers.priorities import Priorities
+from jaxreplay.states.kinds import BufferState
+from jaxreplay.storage.layout import Layout, for_platform
+from jaxreplay.transfer.contents import Contents
+from jaxreplay.transfer.dealing import Deal, Episodes, largest_first, to_the_emptiest, totals
+from jaxreplay.transfer.pouring import by_state, pour
+
+
+def convert(
+    state: BufferState[Data], source: Buffer, target: Buffer, *, num_shards: int | None = None
+) -> BufferState[Data]:
+    """A new state for `target` with the steps that `state` holds, so that a run goes on with other settings.
+
+    What a step reads back as never changes, its frame stack included. With less room the newest steps stay.
+    A priority stays with the step at which its item starts, and ids do not carry over.
+
+    With the same `num_envs` and number of states, each environment keeps its stream and open episodes go on.
+    Otherwise they end truncated, and whole episodes are dealt evenly among the environments.
+
+    It is eager. `state` stays as it is, and beside the two states only a small chunk of data exists at a time.
+
+    Args:
+        state: A state of `source`, or a batch of them along leading axes, which is merged.
+        source: The buffer that made it.
+        target: Any stream buffer with the same `frame_stack`, or for an `ItemBuffer` another.
+        num_shards: Gives a batch of so many states along a leading axis, on JAX's default device.
+
+    Raises:
+        ValueError: If an episode is longer than the `max_length` of `target`, and `source` had not split it.
+
+    Warns:
+        UserWarning: If steps are left out to keep frame stacks true. An episode whose start was evicted can
+            only be an environment's oldest, so with fewer environments there may be no place for one.
+
+    Examples:
+        >>> import jaxreplay as jxr
+        >>> small, large = jxr.TransitionBuffer(4), jxr.TransitionBuffer(100, n_step=2, gamma=0.5)
+        >>> obs = jnp.arange(1, 7)
+        >>> steps = jxr.Transition(obs, obs, obs, obs + 1, terminated=obs == 4, truncated=None)
+        >>> state = small.extend(small.init(jax.tree.map(lambda leaf: leaf[0], steps)), steps)
+        >>> large.newest(convert(state, small, large), 3).data.reward.tolist()
+        [5.0, 4.0, 8.0]
+    """
+    _check_pair(source, target)
+    if num_shards is not None:
+        check_size("num_shards", num_shards)
+    held, shape = Contents(source, state), () if num_shards is None else (int(num_shards),)
+    largest = np.max(jax.device_get(state.sampler.default_priority()))
+    new = _empty(target, largest, spec=Static.of(state.store.spec()), layout=for_platform(), shape=shape)
+    streams, ring = math.prod(shape) * new.store.ring.num_envs, new.store.ring
+    if not isinstance(target, StreamBuffer):
+        deal = _kept(held) if streams == len(held.counts) else _in_turn(held, streams)
+        return pour(
+            new, deal.newest(ring.capacity), lambda i: (held.read(held.stream[i], held.rank[i]), held.priorities[i])
+        )
+
+    goes_on = streams == len(held.counts) and ring.num_envs == state.store.ring.num_envs
+    terminated, truncated = held.terminated, held.truncated
+    episodes = Episodes.ending_at(terminated | truncated | held.is_newest)
+    truncated = truncated if goes_on else truncated | (held.is_newest & ~terminated)
+    positions = _positions(held, episodes, source._rule)
+    _refuse_new_splits(positions, source._rule, target._rule)
+    deal = _kept(held) if streams == len(held.counts) else _dealt(held, episodes, positions, new, streams)
+    deal = deal.newest(ring.capacity)
+
+    def read(index: HostArray) -> tuple[PyTree, HostArray]:
+        steps = held.read(held.stream[index], held.rank[index])
+        return steps.replace(terminated=terminated[index], truncated=truncated[index]), held.priorities[index]
+
+    return pour(_resumed(new, held, positions, deal, goes_on), deal, read)
+
+
+def _check_pair(source: Buffer, target: Buffer) -> None:
+    for name, buffer in (("source", source), ("target", target)):
+        if not isinstance(buffer, Buffer):
+            raise TypeError(
+                f"{name}: expected an ItemBuffer or a stream buffer, got {type(buffer).__name__}. "
+                "Call convert(state, source, target)."
+            )
+    if isinstance(source, StreamBuffer) != isinstance(target, StreamBuffer):
+        raise TypeError(
+            f"target: a state of {type(source).__name__} does not convert to {type(target).__name__}. Entries have "
+            "no episodes, so an ItemBuffer converts only to another, and a stream buffer to a stream buffer."
+        )
+    if (old := getattr(source, "frame_stack", 1)) != (new := getattr(target, "frame_stack", 1)):
+        raise ValueError(
+            f"frame_stack: the source has {old} and the target {new}, which would change what steps read back as. "
+            "To stack them anew, use datasets.fill(target, datasets.steps_of(source, state))."
+        )
+
+
+def _kept(held: Contents) -> Deal:
+    return Deal(np.arange(len(held.rank)), held.counts)
+
+
+def _in_turn(held: Contents, streams: int) -> Deal:
+    """Entries go to one stream after another, the oldest first."""
+    order = np.argsort(held.rank - held.counts[held.stream], kind="stable")
+    return Deal.of(Episodes(order, np.ones_like(order)), np.arange(len(order)) % streams, streams)
+
+
+def _positions(held: Contents, episodes: Episodes, rule: Rule) -> HostArray:
+    """Each step's position, in step with the items of its episode.
+
+    A stored position stands still in a long episode, and after format 1 it counts from the oldest row.
+    """
+    first, lengths = episodes
+    origin, start = held.position[first].astype(np.int64), held.first_start[held.stream[first]]
+    if not rule.crosses:
+        is_oldest, is_open = held.rank[first] == 0, ~(held.terminated | held.truncated)[first + lengths - 1]
+        has_item = (start < lengths) | is_open
+        origin += is_oldest * np.where(
+            has_item, (-start - origin) % rule.stride, rule.splits & (origin % rule.stride == 0)
+        )
+    positions: HostArray = np.repeat(origin - first, lengths) + np.arange(len(held.rank))
+    return positions
+
+
+def _refuse_new_splits(positions: HostArray, source: Rule, target: Rule) -> None:
+    longest = positions.max(initial=0) + 1
+    if target.splits and longest > target.length and not (source.splits and source.length <= target.length):
+        raise ValueError(
+            f"max_length: the state has an episode of {longest} steps or more, evicted ones included, and the target "
+            f"takes {target.length}. Raise max_length, or convert to a SequenceBuffer."
+        )
+
+
+def _dealt(held: Contents, episodes: Episodes, positions: HostArray, new: BufferState, streams: int) -> Deal:
+    """Whole episodes, evenly. One that has lost its start *leads* a stream, which can then resume in mid-episode."""
+    headless = np.flatnonzero(positions[episodes.first] > 0)
+    leads, others = np.split(headless[largest_first(episodes.lengths[headless])], [streams])
+    episodes = _as_if_whole(episodes, others, positions, new)
+    age = (held.counts[held.stream] - held.rank)[episodes.first + episodes.lengths - 1]
+    sizes = episodes.lengths + (new.store.room_per_step - 1)
+    loads = totals(np.arange(len(leads)), sizes[leads], streams)
+    # Largest first packs best. If not all fit even so, newest first leaves out the oldest.
+    for order in (largest_first(sizes), np.argsort(age, kind="stable")):
+        stream = to_the_emptiest(sizes, order[~np.isin(order, leads)], loads)
+        stream[leads] = np.arange(len(leads))
+        if totals(stream, sizes, streams).max() <= new.store.ring.capacity:
+            break
+    age[leads] = age.max(initial=0) + 1
+    oldest_first = np.argsort(-age, kind="stable")
+    return Deal.of(episodes.take(oldest_first), stream[oldest_first], streams)
+
+
+def _as_if_whole(episodes: Episodes, headless: HostArray, positions: HostArray, new: BufferState) -> Episodes:
+    """Episodes without their starts, cut so that they can follow another: to their first item, or to nothing."""
+    cut, rule = np.zeros_like(episodes.lengths), new.items.rule
+    if not new.store.ring.lookback:
+        cut[headless] = 0 if rule.crosses else -positions[episodes.first[headless]] % rule.stride
+    elif len(headless):
+        cut[headless] = episodes.lengths[headless]
+        warnings.warn(
+            f"convert left out {cut.sum()} steps of {len(headless)} episodes whose starts were evicted, as their frame "
+            "stacks would have changed. A target with as many environments as the source has keeps them.",
+            stacklevel=4,
+        )
+    cut = np.minimum(cut, episodes.lengths)
+    return Episodes(episodes.first + cut, episodes.lengths - cut)
+
+
+def _resumed(new: BufferState, held: Contents, positions: HostArray, deal: Deal, goes_on: bool) -> BufferState:
+    """The empty state, with each stream where the source's stood before the first step that it is dealt."""
+    stream, rank, position = np.zeros((3, len(deal.counts)), np.int32)
+    if goes_on:
+        stream[:], position[:] = np.arange(len(stream)), held.next_position
+    taking = deal.counts > 0
+    first = deal.steps[deal.offsets[taking]]
+    stream[taking], rank[taking], position[taking] = held.stream[first], held.rank[first], positions[first]
+    # Across episodes, and in one of which nothing is held, only the source's items show where the next one starts.
+    by_items = new.items.rule.crosses | (goes_on & ~taking & (held.state.items.rule[1:] == new.items.rule[1:]))
+    phase = np.where(by_items, rank - held.first_start[stream], position) % new.items.rule.stride
+    back = np.arange(-max(new.store.ring.lookback, 1), 1)[:, None]
+    frames = held.read(*np.broadcast_arrays(stream, rank + back)).obs
+    resumed: BufferState = _resume(new, frames, position[None], phase[None].astype(np.int32))
+    return resumed
+
+
+@compiled
+def _empty(target: Buffer, max_priority: jax.Array, *, spec: Static, layout: Layout, shape: Shape) -> BufferState:
+    state = target._init(spec=spec, layout=layout)
+    if isinstance(state.sampler, Priorities) and state.sampler.maxima is None:
+        state = state.replace(sampler=state.sampler.replace(max_priority=jnp.maximum(max_priority, 1)))
+    batch: BufferState = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape + leaf.shape), state)
+    return batch
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _resume(state: BufferState, frames: PyTree, position: HostArray, phase: HostArray) -> BufferState:
+    def resume(state: BufferState, frames: PyTree, position: jax.Array, phase: jax.Array) -> BufferState:
+        frames = frames if state.env_shape else jax.tree.map(lambda leaf: leaf[:, None], frames)
+        store = state.steps.resumed(frames, position.ravel())
+        return state.replace(store=store, items=state.items.replace(phase=phase.ravel()))
+
+    resumed: BufferState = over_batch(resume, len(state.batch_shape))(
+        state, *by_state(state, (frames, position, phase))
+    )
+    return resumed
