@@ -17,6 +17,7 @@ nav:
       - transforms.md
       - environments.md
       - gymnasium.md
+      - datasets.md
       - checkpoints.md
       - devices.md
       - recipes.md
@@ -28,6 +29,7 @@ nav:
       - api/buffers.md
       - api/returns.md
       - api/transforms.md
+      - api/datasets.md
       - api/interop.md
 
 validation:

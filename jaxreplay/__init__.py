@@ -1,7 +1,7 @@
 """Functional replay and returns for reinforcement learning in JAX.
 
-Public are the names in `__all__`, here, in `jaxreplay.plot`, and in the modules of `jaxreplay.interop`
-that have no underscore. Every other module is private, and so are the fields of a buffer's or
+Public are the names in `__all__`: here, in `jaxreplay.datasets` and `jaxreplay.plot`, and in the modules of
+`jaxreplay.interop` that have no underscore. Every other module is private, and so are the fields of a buffer's or
 transform's state.
 """
 

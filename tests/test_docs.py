@@ -31,7 +31,7 @@ def test_only_an_absent_package_keeps_a_block_from_running():
 
 def test_the_reference_lists_every_public_name():
     listed = [name for page in (ROOT / "docs/api").glob("*.md") for name in re.findall(r"::: (\S+)", page.read_text())]
-    modules = ["plot", "interop.gymnax", "interop.gymnasium", "interop.brax", "interop.playground"]
+    modules = ["plot", "datasets", "interop.gymnax", "interop.gymnasium", "interop.brax", "interop.playground"]
     assert sorted(listed) == sorted(f"jaxreplay.{name}" for name in [*jxr.__all__, *modules])
 
 

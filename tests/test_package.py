@@ -17,7 +17,7 @@ import jaxreplay as jxr
 
 DATA, SOURCE = Path(__file__).parent / "data", Path(jxr.__file__).parent
 PUBLIC = ["jaxreplay", "jaxreplay.plot", "jaxreplay.interop.gymnax", "jaxreplay.interop.gymnasium"]
-PUBLIC += ["jaxreplay.interop.brax", "jaxreplay.interop.playground"]
+PUBLIC += ["jaxreplay.interop.brax", "jaxreplay.interop.playground", "jaxreplay.datasets"]
 # Each part may import `base`, itself and these. `plot` uses the public names, which count as `__init__`.
 MAY_IMPORT = {name: [] for name in ("base", "envs", "returns", "storage", "transforms")}
 MAY_IMPORT["items"] = ["storage"]
@@ -125,7 +125,7 @@ assert "optax" not in sys.modules
 jxr.adam_optimizer(rate, maximize=True), jxr.adaptive_optimizer(0.1, maximize=True)
 assert not xla_bridge.backends_are_initialized()
 assert all(jax.config.values[name] == value for name, value in before.items())
-assert not {"gymnax", "gymnasium", "matplotlib", "orbax", "tqdm"} & set(sys.modules)
+assert not {"gymnax", "gymnasium", "matplotlib", "orbax", "tqdm", "minari", "h5py"} & set(sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

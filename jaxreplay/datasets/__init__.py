@@ -8,4 +8,14 @@ from jaxreplay.datasets.minari_reading import load_minari
 from jaxreplay.datasets.minari_writing import save_minari
 from jaxreplay.datasets.ogbench import load_ogbench
 
-__all__ = ["capacity_for", "fill", "steps_of", "from_arrays", "from_episodes", "load_d4rl", "load_minari", "load_ogbench", "save_minari"]
+__all__ = [
+    "capacity_for",
+    "fill",
+    "steps_of",
+    "from_arrays",
+    "from_episodes",
+    "load_d4rl",
+    "load_minari",
+    "load_ogbench",
+    "save_minari",
+]

@@ -11,6 +11,7 @@ from jaxreplay.base.types import ArrayLike, HostArray, PyTree
 from jaxreplay.base.validation import check_range, validate_array
 from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.stream import StreamBuffer
+from jaxreplay.datasets.libraries import require
 from jaxreplay.datasets.steps import check_steps, named_leaves
 from jaxreplay.states.kinds import BufferState
 from jaxreplay.storage.bits import is_key
@@ -52,7 +53,7 @@ def fill(
         buffer: A stream buffer, or an `ItemBuffer`, which takes each step as an entry.
         steps: `[N]`, episode after episode.
         priorities: `[N]`, of the items that start at each step, as for `add`.
-        progress: Show a bar, which needs tqdm.
+        progress: Show a bar, which needs the `progress` extra.
 
     Raises:
         ValueError: If a step would be evicted, naming the capacity that would do, or if an episode is longer
@@ -88,9 +89,7 @@ def fill(
     state = buffer.init(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), steps))
     if not progress:
         return pour(state, deal, read)
-    from tqdm.auto import tqdm
-
-    with tqdm(total=len(deal.steps), unit="step", unit_scale=True) as bar:
+    with require("tqdm.auto", extra="progress").tqdm(total=len(deal.steps), unit="step", unit_scale=True) as bar:
         return pour(state, deal, read, bar.update)
 
 

@@ -1,4 +1,4 @@
-"""The optional libraries behind the file formats, which are imported when a format is used."""
+"""The optional libraries behind the file formats and the progress bar, which are imported when they are used."""
 
 import importlib
 from typing import Any
@@ -10,5 +10,5 @@ def require(module: str, *, extra: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"This format needs {module}. Install jaxreplay with its {extra} extra: pip install '.[{extra}]'."
+            f"This call needs {module}. Install jaxreplay with its {extra} extra: pip install '.[{extra}]'."
         ) from error

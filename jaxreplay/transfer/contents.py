@@ -129,7 +129,10 @@ def _ledger(state: BufferState, *, axes: int) -> _Ledger:
             position=0 * ring.count if isinstance(store, Entries) else store.position,
             next_start=ring.count + -items.phase % items.rule.stride,
             starts=(offered, pending),
-            priorities=(sampler.chances(state.offered, item).priorities, 0 * pending - 1 if waiting is None else waiting),
+            priorities=(
+                sampler.chances(state.offered, item).priorities,
+                0 * pending - 1 if waiting is None else waiting,
+            ),
         )
 
     ledger: _Ledger = over_batch(of_one, axes)(state)
