@@ -29,14 +29,15 @@ def positive(text):
     return int(text)
 
 
-def train(init, step, score, args):
+def train(init, step, score, args, *shared):
     """Runs `args.iterations` steps of `args.seeds` agents in one compiled loop.
 
     Args:
         init: `key -> state` of one agent.
-        step: `(state, key, iteration) -> state`.
+        step: `(state, key, iteration, *shared) -> state`.
         score: `state -> scalar`, the agent's recent return.
         args: The parsed arguments.
+        shared: Pytrees that all agents read, such as a dataset. Closed over, they would be compiled into the program.
 
     Returns:
         The final states, the iteration of each point of the curve, and the scores `[points, seeds]`.
@@ -49,11 +50,11 @@ def train(init, step, score, args):
         bar.update(int(done))
 
     @jax.jit
-    def run(keys):
+    def run(keys, shared):
         init_keys, step_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
 
         def iterate(i, states):
-            return jax.vmap(lambda state, key: step(state, jax.random.fold_in(key, i), i))(states, step_keys)
+            return jax.vmap(lambda state, key: step(state, jax.random.fold_in(key, i), i, *shared))(states, step_keys)
 
         def stretch(states, span):
             states = jax.lax.fori_loop(*span, iterate, states)
@@ -64,7 +65,7 @@ def train(init, step, score, args):
         return jax.lax.scan(stretch, jax.vmap(init)(init_keys), (bounds[:-1], bounds[1:]))
 
     with tqdm(total=args.iterations, unit="it", disable=jax.process_index() > 0) as bar:
-        states, scores = jax.block_until_ready(run(keys))
+        states, scores = jax.block_until_ready(run(keys, shared))
         jax.effects_barrier()
     return states, bounds[1:], np.asarray(scores)
 

@@ -40,3 +40,11 @@ def test_example_runs_and_learns(name, arguments, least, tmp_path):
     returns = run_example(name, *arguments, directory=tmp_path)
     assert len(returns) == (2 if "--seeds" in arguments else 1)
     assert all(math.isfinite(value) and value >= least for value in returns)
+
+
+def test_offline_to_online_records_a_dataset_and_learns(tmp_path, monkeypatch):
+    pytest.importorskip("minari")
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    [value] = run_example("offline_to_online", "--iterations", 600, directory=tmp_path)
+    assert value >= -1100  # untrained, -1400
+    assert (tmp_path / "jaxreplay/pendulum/mediocre-v0/data").is_dir()
