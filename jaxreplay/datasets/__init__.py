@@ -11,11 +11,11 @@ from jaxreplay.datasets.ogbench import load_ogbench
 __all__ = [
     "capacity_for",
     "fill",
-    "steps_of",
     "from_arrays",
     "from_episodes",
     "load_d4rl",
     "load_minari",
     "load_ogbench",
     "save_minari",
+    "steps_of",
 ]

@@ -25,6 +25,8 @@ _COMPARED_BYTES = 2**20
 def capacity_for(steps: Transition, *, num_envs: int | None = None, compact: bool = False) -> int:
     """A capacity, close to the least, at which `fill` keeps all of these steps.
 
+    With very few steps a buffer may ask for more: room for its longest item in each environment.
+
     Args:
         steps: `[N]`, episode after episode.
         num_envs: The buffer's. Each environment needs room for the whole episodes that it is dealt.
@@ -128,14 +130,15 @@ def steps_of(buffer: StreamBuffer, state: BufferState) -> Transition:
 def _deal(steps: Transition, envs: int, compact: bool) -> tuple[Deal, int]:
     """The steps of each environment, and the capacity that they need."""
     episodes = Episodes.ending_at(steps.terminated | steps.truncated)
-    sizes = episodes.lengths + np.add.reduceat(_fresh(steps), episodes.first) if compact else episodes.lengths
-    stream = to_the_emptiest(sizes, largest_first(sizes), np.zeros(envs, np.int64))
+    sizes = episodes.lengths + np.add.reduceat(_fresh(steps, envs), episodes.first) if compact else episodes.lengths
+    stream = to_the_emptiest(sizes, largest_first(sizes), envs)
     return Deal.of(episodes, stream, envs), envs * int(totals(stream, sizes, envs).max(initial=1 + compact))
 
 
-def _fresh(steps: Transition) -> HostArray:
-    """Where an `obs` may be stored apart: at an episode's start, or if any bit differs from the last `next_obs`."""
-    fresh: HostArray = np.roll(steps.terminated | steps.truncated, 1)
+def _fresh(steps: Transition, envs: int) -> HostArray:
+    """Where an `obs` may be stored apart: if any bit differs from the `next_obs` before it, or that is dealt away."""
+    fresh: HostArray = np.roll(steps.terminated | steps.truncated, 1) & (envs > 1)
+    fresh[:1] = True
     for obs, next_obs in zip(jax.tree.leaves(steps.obs), jax.tree.leaves(steps.next_obs), strict=True):
         dtype, size = jax.dtypes.canonicalize_dtype(obs.dtype), max(_COMPARED_BYTES // max(obs[:1].nbytes, 1), 1)
         for start in range(1, len(obs), size):
@@ -148,7 +151,7 @@ def _fresh(steps: Transition) -> HostArray:
 def _check_room(buffer: Buffer, steps: Transition, envs: int, needed: int) -> None:
     if -(-buffer.capacity // envs) * envs < needed:
         raise ValueError(
-            f"capacity: {buffer.capacity} would evict some of these {len(steps.terminated)} steps, which need {needed} "
+            f"capacity: {buffer.capacity} could evict some of these {len(steps.terminated)} steps, which need {needed} "
             "with this num_envs and compact. Raise capacity to that; capacity_for gives it beforehand."
         )
     first, lengths = Episodes.ending_at(steps.terminated | steps.truncated)

@@ -124,7 +124,8 @@ class AutoReset(Settings, leaves=("max_steps", "params")):
                 f"state: expected environments of shape {needed[0]} and a pool of shape {needed[1]}, got {made[0]} and "
                 f"{made[1]}. Use the num_envs, pool and params that made it, or jax.vmap for a batch of states."
             )
-        return self._step(state, key, action)
+        stepped, step = self._step(state, key, action)
+        return stepped.replace(pool=state.pool), step  # as a result of `jit`, the pool would be copied
 
     @property
     def _pool_shape(self) -> Shape:
@@ -161,7 +162,7 @@ class AutoReset(Settings, leaves=("max_steps", "params")):
         else:  # a draw from the pool costs an accelerator less than a branch does
             env_state, obs = restart(running)
         step = Transition(state.obs, action, reward, stepped[1], terminated=terminated, truncated=ended & ~terminated)
-        state = state.replace(obs=obs, env_state=env_state, elapsed=jnp.where(ended, 0, elapsed))
+        state = state.replace(obs=obs, env_state=env_state, elapsed=jnp.where(ended, 0, elapsed), pool=None)
         return varying_like(state, inputs), step
 
     def _starts(self, key: jax.Array, pool: Running | None) -> Running:

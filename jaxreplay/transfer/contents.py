@@ -1,6 +1,8 @@
 """The steps that a state or a batch of states holds: a few bytes about each on the host, and their data on demand."""
 
 import math
+import operator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import jax
@@ -17,9 +19,9 @@ from jaxreplay.items.candidates import pending_starts
 from jaxreplay.reading.stacks import Stacking, read_steps
 from jaxreplay.samplers.priorities import Priorities
 from jaxreplay.states.kinds import BufferState
+from jaxreplay.storage.bits import is_key
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.ring import Place
-from jaxreplay.storage.steps import Mark
 from jaxreplay.transfer.dealing import counting_up
 
 
@@ -27,7 +29,7 @@ class _Ledger(NamedTuple):
     """Each field has the environments on its last axis."""
 
     count: PyTree
-    marks: Mark | None  # by rank
+    marks: PyTree  # by rank, a `Mark` of steps or None of entries
     position: PyTree  # of the next step
     next_start: PyTree  # the rank at which the next item will start, if the episode goes on
     starts: PyTree  # by item, those on offer and then the pending ones: the rank of its first step, or -1
@@ -69,8 +71,9 @@ class Contents:
         self.priorities = np.full(len(self.rank), np.nan, np.float32)
         given = (starts >= 0) & (priorities >= 0)
         self.priorities[(self.offsets[:, None] + starts)[given]] = priorities[given]
-        entries: PyTree = np.zeros_like(self.rank), np.ones(len(self.rank), bool), np.zeros(len(self.rank), bool)
-        marks = entries if ledger.marks is None else (self._by_stream(x)[self.stream, self.rank] for x in ledger.marks)
+        marks: PyTree = np.zeros_like(self.rank), np.ones(len(self.rank), bool), np.zeros(len(self.rank), bool)
+        if ledger.marks is not None:
+            marks = [self._by_stream(part)[self.stream, self.rank] for part in ledger.marks]
         self.position, self.terminated, self.truncated = marks
 
     @property
@@ -86,32 +89,45 @@ class Contents:
 
     def read(self, stream: HostArray, rank: HostArray) -> PyTree:
         """Single steps on the host, shaped like the arguments. A negative rank is a row before the oldest held one."""
-        states = math.prod(self.batch_shape)
         which, env = np.divmod(stream.ravel(), self.state.store.ring.num_envs)
-        # Each state reads its own rows, padded to a power of two so that few sizes are compiled.
-        each, column = np.bincount(which, minlength=states), np.empty_like(which)
-        column[np.argsort(which, kind="stable")] = counting_up(each)
-        places = np.zeros((states, 2, 1 << int(each.max() - 1).bit_length()), np.int32)
-        places[which, 0, column], places[which, 1, column] = env, rank.ravel()
-        rows = _read(self.state, self._beside_states(places), axes=len(self.batch_shape))
+        order, each = np.argsort(which, kind="stable"), np.bincount(which, minlength=math.prod(self.batch_shape))
+        places = np.split(np.stack([env, rank.ravel()])[:, order], np.cumsum(each)[:-1], 1)
+        is_spread = self.batch_shape and len(self.state.items.pending.devices()) > 1
+        parts = self._read_together(places) if is_spread else self._read_in_turn(places)
+        back = np.argsort(order).reshape(stream.shape)
 
-        def pick(leaf: HostArray) -> HostArray:
-            by_state = leaf.reshape(states, *leaf.shape[len(self.batch_shape) :])
-            picked: HostArray = by_state[which.reshape(stream.shape), column.reshape(stream.shape)]
-            return picked
+        def join(*leaves: PyTree) -> PyTree:
+            concatenate = jnp.concatenate if is_key(leaves[0].dtype) else np.concatenate
+            return (concatenate(leaves) if len(leaves) > 1 else leaves[0])[back]
 
-        return jax.tree.map(pick, jax.device_get(rows))
+        return jax.tree.map(join, *parts)
+
+    def _read_in_turn(self, places: list[HostArray]) -> Iterator[PyTree]:
+        """The steps of each state that has any `[2, n]` places."""
+        for index, own in zip(np.ndindex(self.batch_shape), places, strict=True):
+            if n := own.shape[1]:
+                rows = jax.device_get(_read_one(self.state, index, _padded(own, n)))
+                yield jax.tree.map(operator.itemgetter(slice(n)), rows)
+
+    def _read_together(self, places: list[HostArray]) -> Iterator[PyTree]:
+        """The same where states lie on several devices. Picking one state would gather them all on each device."""
+        most, axes = max(own.shape[1] for own in places), len(self.batch_shape)
+        padded: PyTree = np.reshape([_padded(own, most) for own in places], (*self.batch_shape, 2, -1))
+        sharding = self.state.items.pending.sharding
+        if isinstance(sharding, NamedSharding):  # on an `Explicit` mesh, `vmap` takes only what is sharded alike
+            padded = jax.device_put(padded, sharding.update(spec=PartitionSpec(*sharding.spec[:axes])))
+        rows = jax.device_get(_read_each(self.state, padded, axes=axes))
+        for index, own in zip(np.ndindex(self.batch_shape), places, strict=True):
+            yield jax.tree.map(operator.itemgetter((*index, slice(own.shape[1]))), rows)
 
     def _by_stream(self, rows: HostArray) -> HostArray:
         """`[streams, n]` from `[*batch, n, E]`."""
         return np.swapaxes(rows, -1, -2).reshape(len(self.counts), rows.shape[-2])
 
-    def _beside_states(self, places: HostArray) -> PyTree:
-        """On an `Explicit` mesh, `vmap` takes only arguments that are sharded alike."""
-        places, sharding = places.reshape(self.batch_shape + places.shape[1:]), self.state.items.pending.sharding
-        if not isinstance(sharding, NamedSharding):
-            return places
-        return jax.device_put(places, sharding.update(spec=PartitionSpec(*sharding.spec[: len(self.batch_shape)])))
+
+def _padded(places: HostArray, least: int) -> HostArray:
+    """To a power of two, so that few sizes are compiled."""
+    return np.pad(places.astype(np.int32), [(0, 0), (0, (1 << (least - 1).bit_length()) - places.shape[1])])
 
 
 @compiled
@@ -139,11 +155,17 @@ def _ledger(state: BufferState, *, axes: int) -> _Ledger:
     return ledger
 
 
-@compiled
-def _read(state: BufferState, places: jax.Array, *, axes: int) -> PyTree:
-    def of_one(state: BufferState, places: jax.Array) -> PyTree:
-        (env, rank), store = places, state.store
-        place = Place(store.ring.shift(store.ring.oldest[env], rank), env, env >= 0)
-        return store.table.read(place) if isinstance(store, Entries) else read_steps(store, place, Stacking())
+def _read(state: BufferState, places: jax.Array) -> PyTree:
+    (env, rank), store = places, state.store
+    place = Place(store.ring.shift(store.ring.oldest[env], rank), env, env >= 0)
+    return store.table.read(place) if isinstance(store, Entries) else read_steps(store, place, Stacking())
 
-    return over_batch(of_one, axes)(state, places)
+
+@compiled
+def _read_one(state: BufferState, index: tuple[int, ...], places: HostArray) -> PyTree:
+    return _read(jax.tree.map(lambda leaf: leaf[index], state), jnp.asarray(places))
+
+
+@compiled
+def _read_each(state: BufferState, places: PyTree, *, axes: int) -> PyTree:
+    return over_batch(_read, axes)(state, places)

@@ -45,8 +45,9 @@ def convert(
         ValueError: If an episode is longer than the `max_length` of `target`, and `source` had not split it.
 
     Warns:
-        UserWarning: If steps are left out to keep frame stacks true. An episode whose start was evicted can
-            only be an environment's oldest, so with fewer environments there may be no place for one.
+        UserWarning: If steps are left out though the capacity would hold them all. With more environments, an
+            episode may be too long for one. With fewer, there may be no place where the frame stacks of an
+            episode whose start was evicted stay true.
 
     Examples:
         >>> import jaxreplay as jxr
@@ -63,6 +64,8 @@ def convert(
     held, shape = Contents(source, state), () if num_shards is None else (int(num_shards),)
     largest = np.max(jax.device_get(state.sampler.default_priority()))
     new = _empty(target, largest, spec=Static.of(state.store.spec()), layout=for_platform(), shape=shape)
+    if getattr(target.sampler, "max_over", None) == "buffer":  # or else the order of the steps would decide
+        held.priorities[np.isnan(held.priorities)] = largest
     streams, ring = math.prod(shape) * new.store.ring.num_envs, new.store.ring
     if not isinstance(target, StreamBuffer):
         deal = _kept(held) if streams == len(held.counts) else _in_turn(held, streams)
@@ -148,13 +151,18 @@ def _dealt(held: Contents, episodes: Episodes, positions: HostArray, new: Buffer
     episodes = _as_if_whole(episodes, others, positions, new)
     age = (held.counts[held.stream] - held.rank)[episodes.first + episodes.lengths - 1]
     sizes = episodes.lengths + (new.store.room_per_step - 1)
-    loads = totals(np.arange(len(leads)), sizes[leads], streams)
     # Largest first packs best. If not all fit even so, newest first leaves out the oldest.
+    room = new.store.ring.capacity
     for order in (largest_first(sizes), np.argsort(age, kind="stable")):
-        stream = to_the_emptiest(sizes, order[~np.isin(order, leads)], loads)
-        stream[leads] = np.arange(len(leads))
-        if totals(stream, sizes, streams).max() <= new.store.ring.capacity:
+        stream = to_the_emptiest(sizes, order, streams, set(leads.tolist()))
+        if totals(stream, sizes, streams).max() <= room:
             break
+    if sizes.sum() <= room * streams and (excess := np.maximum(sizes - room, 0).sum()):
+        warnings.warn(
+            f"convert left out {excess} steps or more, since an episode stays in one environment and each has room "
+            f"for {room}. The longest needs a capacity of {sizes.max() * new.store.ring.num_envs}.",
+            stacklevel=3,
+        )
     age[leads] = age.max(initial=0) + 1
     oldest_first = np.argsort(-age, kind="stable")
     return Deal.of(episodes.take(oldest_first), stream[oldest_first], streams)

@@ -1,7 +1,9 @@
 """Which stream takes which episodes. Nothing here knows of states."""
 
 import heapq
-from typing import NamedTuple
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -54,12 +56,16 @@ class Deal(NamedTuple):
         return self.steps.take(self.offsets + time, mode="clip"), time < self.counts
 
 
-def to_the_emptiest(sizes: HostArray, order: HostArray, loads: HostArray) -> HostArray:
-    """The stream of each episode, if those that `order` names go in turn to the stream with the least load."""
+def to_the_emptiest(sizes: HostArray, order: HostArray, streams: int, leads: Collection[int] = ()) -> HostArray:
+    """The stream of each episode, if they go in `order` to the one with the least load. No two `leads` share one."""
     stream = np.zeros(len(sizes), np.int64)
-    if len(loads) > 1:
-        heap = sorted((load, index) for index, load in enumerate(loads.tolist()))
-        stream[order] = [heapq.heapreplace(heap, (heap[0][0] + size, heap[0][1]))[1] for size in sizes[order].tolist()]
+    if streams == 1:
+        return stream
+    free, led = [(0, index) for index in range(streams)], [(math.inf, -1)]  # heaps, without a lead and with one
+    for episode, size in zip(order.tolist(), sizes[order].tolist(), strict=True):
+        heap: list[Any] = free if episode in leads or (free and free[0] < led[0]) else led
+        load, stream[episode] = emptiest = heapq.heappop(heap)
+        heapq.heappush(led if episode in leads else heap, (load + size, emptiest[1]))
     return stream
 
 

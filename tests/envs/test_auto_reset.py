@@ -127,6 +127,11 @@ ENVS = jxr.AutoReset(reset, step, num_envs=3, max_steps=LIMIT, pool=2, params=OW
 ACTION = {"move": np.array([GO, TERMINATE, TRUNCATE], np.int32)}
 
 
+def test_an_eager_step_does_not_copy_the_pool():
+    state = (envs := counter(pool=3)).reset(KEY)
+    assert envs.step(state, KEY, 0)[0].pool is state.pool
+
+
 def test_episodes_do_not_share_a_start_and_their_info_starts_anew():
     go = np.zeros(60, np.int32)
     steps = jax.device_get(jax.jit(play)(jxr.AutoReset(reset, step, max_steps=2), KEY, go)[1])

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
+from jaxreplay.transfer import contents
 from tests.buffers.model import Step, StreamModel
 from tests.buffers.support import EXACT, assert_same, bits, filled, held, slow_but, steps, with_priorities
 from tests.buffers.test_against_model import EXAMPLE, check_rows
@@ -126,9 +127,9 @@ def test_every_pair_against_the_model(a, b):
                 assert [where[x] for x in taken] == sorted(x for x in was_held if x[0] == env)[::-1][: len(taken)][::-1]
         if lost := was_held - set(kept):
             is_full = any(model.used(env) + target.compact >= model.rows for env in range(model.envs))
-            cut = source.envs > model.envs and (target._rule.stride > 1 or left_out)
+            cut = source.envs > model.envs and (target._rule.stride > 1 or bool(left_out))
             assert is_full or (cut and all(source.episodes(e) and not starts_held(source, e, i) for e, i in lost))
-        assert not left_out or (target.frame_stack > 1 and source.envs > model.envs)
+        assert not left_out or (lost and source.envs != model.envs)
 
         if isinstance(target.sampler, jxr.Prioritized):
             default = source.max_priority() if isinstance(source.buffer.sampler, jxr.Prioritized) else 1
@@ -177,11 +178,29 @@ def test_format_1_does_not_pass_an_episode_without_its_start_as_whole():
 
 
 def test_with_less_room_the_newest_episodes_stay():
-    source, target, obs = jxr.TransitionBuffer(24), jxr.TransitionBuffer(8, num_envs=2), np.arange(24)
-    state = jxr.convert(filled(source, steps(obs, terminated=np.isin(obs, [7, 15, 17, 19, 21]))), source, target)
+    source, target, obs = jxr.TransitionBuffer(24), jxr.TransitionBuffer(8, num_envs=2), np.arange(27)
+    state = jxr.convert(filled(source, steps(obs, terminated=np.isin(obs, [18, 20, 22, 24]))), source, target)
     data = held(target, state).data
-    assert sorted(data.obs) == list(range(16, 24))
-    assert data.obs[data.truncated].tolist() == [23]
+    assert sorted(data.obs) == list(range(19, 27))
+    assert data.obs[data.truncated].tolist() == [26]
+    with pytest.warns(UserWarning, match="left out 2 steps or more.*a capacity of 12"):
+        jxr.convert(filled(source, steps(np.arange(6))), source, target)
+
+
+@pytest.mark.slow
+def test_a_new_item_gets_the_largest_priority_whenever_it_is_added():
+    source, target = jxr.EpisodeBuffer(4, 2, sampler=EXACT), jxr.TransitionBuffer(4, sampler=OVER_BUFFER)
+    state = filled(source, steps([0, 1, 2, 3], terminated=[0, 1, 0, 1]), priorities=[0.5, 0, 9, 0])
+    assert held(target, jxr.convert(state, source, target)).priorities.tolist() == [0.5, 9, 9, 9]
+
+
+@pytest.mark.parametrize("compact", slow_but([True], [True, False]))
+def test_reading_one_state_of_a_batch_copies_no_table(compact):
+    buffer, obs = jxr.TransitionBuffer(2**16, compact=compact), np.zeros(64, np.float32)
+    example = EXAMPLE.replace(obs=obs, next_obs=obs)
+    states = jax.eval_shape(jax.vmap(lambda _: buffer.init(example)), np.arange(8))
+    program = contents._read_one.lower(states, (3,), np.zeros((2, 16), np.int32)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2**19
 
 
 @pytest.mark.slow

@@ -60,6 +60,10 @@ def test_one_environment_needs_exactly_that_capacity(compact):
     assert smaller.size(smaller.extend(smaller.init(jax.tree.map(lambda x: x[0], data)), data)) == 500
 
 
+def test_episodes_that_follow_on_share_their_frames():
+    assert capacity_for(steps(np.arange(100), terminated=np.ones(100)), compact=True) == 101
+
+
 def test_many_environments_need_little_more_than_the_steps():
     rng = np.random.default_rng(0)
     data = dataset(rng.integers(1, 100, 500), rng)
