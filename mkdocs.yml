@@ -18,6 +18,7 @@ nav:
       - environments.md
       - gymnasium.md
       - datasets.md
+      - python-loops.md
       - checkpoints.md
       - devices.md
       - recipes.md

@@ -22,7 +22,7 @@ def validate_ids(ids: ArrayLike) -> jax.Array:
         # Ids that have passed through int32 may be negative. Any other that would wrap to an item's must name none.
         where = np.where if isinstance(array, np.ndarray) else jnp.where
         array = where((array >> 32 == 0) | (array >> 31 == -1 if array.dtype.kind == "i" else False), array, 2**32 - 1)
-    return array.astype(jnp.uint32)
+    return array if isinstance(array, jax.Array) and array.dtype == np.uint32 else array.astype(jnp.uint32)
 
 
 def validate_index(name: str, index: ArrayLike) -> jax.Array:

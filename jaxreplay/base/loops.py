@@ -78,6 +78,13 @@ def read_first(read: Callable[[jax.Array], Result], index: jax.Array, inputs: Py
     return result
 
 
+def finish_first(change: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """`change(carry)`, with all its reads ordered before any later write: a loop whose one trip is hidden from XLA."""
+    trips = jax.lax.optimization_barrier(np.int32(1))
+    result: Carry = jax.lax.fori_loop(np.int32(0), trips, lambda _, carry: change(carry), carry)
+    return result
+
+
 def count_leading(holds: Callable[[jax.Array], jax.Array], most: int, like: jax.Array, inputs: PyTree) -> jax.Array:
     """By bisection, for how many of the indices `0 .. most - 1` a test `holds`, for each entry of `like`.
 

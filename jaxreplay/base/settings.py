@@ -1,6 +1,7 @@
 """The base of every buffer, sampler and transform, and the checks of their settings."""
 
 import dataclasses
+import importlib
 import inspect
 import math
 import numbers
@@ -8,8 +9,10 @@ from collections.abc import Callable, Hashable, Iterable
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
+from jax.ad_checkpoint import checkpoint_name
 
 from jaxreplay.base.types import DType, PyTree
 
@@ -17,6 +20,11 @@ Scalar = float | jax.Array
 """A setting that fixes no shape, and so may be traced."""
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# JAX has moved both of these since the oldest version that we support.
+_current_trace = getattr(jax.extend.core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state
+_untraced: object = None
+enable_x64: Any = (jax if hasattr(jax, "enable_x64") else importlib.import_module("jax.experimental")).enable_x64
 
 
 class Settings:
@@ -92,6 +100,21 @@ def is_concrete(*values: PyTree) -> bool:
     """Whether every leaf has a value that Python can read now."""
     abstract = (jax.core.Tracer, jax.ShapeDtypeStruct)
     return not any(isinstance(leaf, abstract) for leaf in jax.tree.leaves(values))
+
+
+def is_x64() -> bool:
+    return bool(cast(Any, jax.config).jax_enable_x64)
+
+
+def is_tracing() -> bool:
+    """Whether an operation on concrete values would be staged, as under `jit`."""
+    global _untraced
+    if (trace := _current_trace()) == _untraced:
+        return False
+    if isinstance(checkpoint_name(False, "probe"), jax.core.Tracer):  # an operation that runs nothing
+        return True
+    _untraced = trace
+    return False
 
 
 def check_size(name: str, value: object, minimum: int = 1) -> None:

@@ -113,12 +113,8 @@ class Buffer(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size"))
                 fewer than one batch with `replace=False`. Under a trace, no row is `valid` instead.
         """
         self._check(state)
-        shape = choices.batch_shape(batch_size)
+        shape = self._check_draw(batch_size, beta, replace, recent)
         check_key(key)
-        check_choice("replace", replace, (True, False))
-        self.sampler._check_options(replace, recent)
-        if beta is not None:
-            check_number("beta", beta, 0, ends="[)")
         choices.require_enough(state, self.min_size, recent, 1 if replace else shape[-1])
         return self._sample(state, key, beta, recent, shape=shape, replace=replace, axis_name=axis_name)
 
@@ -237,6 +233,17 @@ class Buffer(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size"))
     def _check(self, state: BufferState) -> None:
         check_buffer_state(state, BufferState, self)
         self.sampler._check_state(state.sampler)
+
+    def _check_draw(
+        self, batch_size: int | tuple[int, int], beta: Scalar | None, replace: bool, recent: Count | None
+    ) -> Shape:
+        """Checks the options of `sample`, and gives the batch's shape."""
+        shape = choices.batch_shape(batch_size)
+        check_choice("replace", replace, (True, False))
+        self.sampler._check_options(replace, recent)
+        if beta is not None:
+            check_number("beta", beta, 0, ends="[)")
+        return shape
 
     def _check_sampling(self, most_offered: int) -> None:
         """Checks the settings that all buffers share, given how many items the capacity can hold."""

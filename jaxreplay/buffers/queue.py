@@ -71,12 +71,8 @@ class Queue(Settings):
             NotEnoughData: If a concrete state holds fewer. Under a trace none is taken, and no row is `valid`.
         """
         self._check(state)
-        check_size("n", n)
-        if n > self.capacity:
-            raise ValueError(f"n: expected at most the capacity, {self.capacity}, got {n}. It could never be taken.")
-        if is_concrete(state) and is_concrete(size := state.count_items()) and int(size) < n:
-            raise NotEnoughData(f"The queue holds {size} entries and take needs {n}. Add more, or ask size first.")
-        return _take(state, n=int(n))
+        self._check_take(state, n)
+        return take_oldest(state, n=int(n))
 
     def size(self, state: QueueState) -> jax.Array:
         """How many entries it holds."""
@@ -105,12 +101,19 @@ class Queue(Settings):
         store = Entries.empty(self.capacity, spec.tree(), layout)
         return QueueState(store, self._fixed_settings, jnp.zeros((), jnp.int32))
 
+    def _check_take(self, state: QueueState, n: int) -> None:
+        check_size("n", n)
+        if n > self.capacity:
+            raise ValueError(f"n: expected at most the capacity, {self.capacity}, got {n}. It could never be taken.")
+        if is_concrete(state) and is_concrete(size := state.count_items()) and int(size) < n:
+            raise NotEnoughData(f"The queue holds {size} entries and take needs {n}. Add more, or ask size first.")
+
     def _check(self, state: QueueState) -> None:
         check_buffer_state(state, QueueState, self)
 
 
 @compiled
-def _take(state: QueueState, *, n: int) -> tuple[QueueState, Batch]:
+def take_oldest(state: QueueState, *, n: int) -> tuple[QueueState, Batch]:
     ring, enough = state.store.ring, state.store.ring.size >= n
     rows = ring.shift(ring.oldest, jnp.arange(n, dtype=jnp.int32))
     place = Place(rows, jnp.zeros_like(rows), jnp.broadcast_to(enough, rows.shape))

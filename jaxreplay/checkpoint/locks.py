@@ -1,12 +1,15 @@
 """One writer or any number of readers of a checkpoint, among threads and processes. A lock dies with its process."""
 
 import contextlib
+import contextvars
 import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
 LOCK = "jaxreplay.lock"  # a file, since a lock on a folder does not reach the other machines of an NFS mount
+
+_held: contextvars.ContextVar[tuple[Path, ...]] = contextvars.ContextVar("held", default=())  # by this thread
 
 
 @contextlib.contextmanager
@@ -17,7 +20,14 @@ def locked(folder: Path, *, writing: bool) -> Iterator[None]:
         return
     import fcntl
 
+    if folder in _held.get():
+        raise RuntimeError(
+            f"{folder} is being saved or loaded by this very thread, which would wait for itself. In a signal "
+            "handler, set a flag and save from the loop, or save to another path."
+        )
     with (folder / LOCK).open("ab" if writing else "rb") as file, contextlib.ExitStack() as release:
+        release.callback(_held.set, _held.get())
+        _held.set((*_held.get(), folder))
         try:
             fcntl.flock(file, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
             release.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing is not enough if a child was forked meanwhile

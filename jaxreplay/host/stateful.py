@@ -3,6 +3,9 @@
 # Which methods the buffer has is known only at run time, so the signatures here give their results' types.
 # mypy: no-warn-return-any
 
+import contextlib
+import functools
+import threading
 from collections.abc import Callable
 from typing import Any, Generic, cast, overload
 
@@ -11,43 +14,70 @@ import jax.numpy as jnp
 from typing_extensions import TypeVar
 
 from jaxreplay.base.paths import PathLike
-from jaxreplay.base.settings import Scalar, check_size, compiled, env_shape, is_concrete
+from jaxreplay.base.settings import Scalar, check_size, enable_x64, env_shape, is_tracing, is_x64
 from jaxreplay.base.step import Transition
 from jaxreplay.base.types import ArrayLike, Data, Padding, PyTree
 from jaxreplay.base.validation import as_array, spec_of
+from jaxreplay.buffers import choices
 from jaxreplay.buffers.batch import Batch, NotEnoughData
-from jaxreplay.buffers.episode import EpisodeBatch, StepBatch
+from jaxreplay.buffers.episode import EpisodeBatch, EpisodeBuffer, StepBatch
 from jaxreplay.buffers.goals import Goals, Strategy, Tail
 from jaxreplay.buffers.item import ItemBuffer
 from jaxreplay.buffers.protocol import Buffer
+from jaxreplay.buffers.queue import Queue
 from jaxreplay.buffers.rollout import RolloutBuffer
 from jaxreplay.buffers.stream import StreamBuffer
 from jaxreplay.buffers.transition import TransitionBatch
 from jaxreplay.checkpoint import directory, file_format, saving
+from jaxreplay.host import calls
+from jaxreplay.host.calls import Flat, Key
+from jaxreplay.host.keeper import Call, Keeper, Supply
+from jaxreplay.host.placement import Placement, Router
+from jaxreplay.host.prefetching import Batches
 from jaxreplay.reading.around import Extent
 from jaxreplay.reading.windows import Window
-from jaxreplay.states.kinds import State
-from jaxreplay.writing import appends, rollouts, updates
-from jaxreplay.writing.write import NOTHING, Write
+from jaxreplay.writing import appends, queues, rollouts, updates
+from jaxreplay.writing.write import NOTHING, Append, Write
 
+AnyBuffer = Buffer | RolloutBuffer | Queue
 BatchT = TypeVar("BatchT", bound=Batch, covariant=True, default=Batch[Data])
 StreamBatch = TypeVar("StreamBatch", bound=Batch)
 Result = TypeVar("Result")
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+_REMADE = "_lock", "_placement", "_routers", "_keeper", "_settings"  # when a pickle is read
+
+
+def _whole(method: Method) -> Method:
+    """The method in its turn among threads, and never under a trace."""
+
+    @functools.wraps(method)
+    def locked(self: "Stateful", *arguments: Any, **options: Any) -> Any:
+        _refuse_traces((arguments, options))
+        with self._lock:
+            return method(self, *arguments, **options)
+
+    return cast(Method, locked)
 
 
 class Stateful(Generic[Data, BatchT]):
-    """Every method of a buffer, less `state` and `key`. Each compiles once, and writes are in place.
+    """Every method of a buffer, less `state` and `key`, for Python loops and threads. Writes are in place.
 
-    The first `add` or `extend` allocates the store for data like its own. For an `ItemBuffer`, that
+    The first `add` or `extend` allocates the store for data like its own. For an `ItemBuffer` or a `Queue`, that
     `add` is taken as one item and that `extend` as many along one axis. A call raises whatever the
     buffer's would on a concrete state, and then has changed nothing. It is not for use under `jit`,
     where a call raises `TypeError`. For a type checker, `Stateful[Step]` holds data in a `Step`; around
     a stream buffer it is inferred, as in `Stateful[Transition, TransitionBatch]`.
 
+    Any number of threads may call it. Each call happens whole, and no two draws share a key. After any exception,
+    `KeyboardInterrupt` included, the store is usable and holds that call's data wholly or not at all.
+
     Args:
-        buffer: Any buffer.
+        buffer: Any buffer, or a `Queue`.
         seed: Of the draws.
-        device: Where the state lives; JAX's default device if None.
+        device: Where the state lives: a device, or a sharding that replicates. JAX's default device if None.
+        batch_device: Where batches go: a device, or a sharding for their leading axes. If None they stay beside the
+            store, except that from a CPU they go to JAX's default device if that is an accelerator.
 
     Examples:
         >>> import jaxreplay as jxr, numpy as np
@@ -65,66 +95,108 @@ class Stateful(Generic[Data, BatchT]):
         *,
         seed: int = 0,
         device: Any = None,
+        batch_device: Any = None,
     ) -> None: ...
     @overload
-    def __init__(self, buffer: Buffer | RolloutBuffer, *, seed: int = 0, device: Any = None) -> None: ...
-    def __init__(self, buffer: Buffer | RolloutBuffer, *, seed: int = 0, device: Any = None) -> None:
-        if not isinstance(buffer, Buffer | RolloutBuffer):
-            raise TypeError(f"buffer: expected a buffer such as ItemBuffer(1000), got {buffer!r}.")
+    def __init__(self, buffer: AnyBuffer, *, seed: int = 0, device: Any = None, batch_device: Any = None) -> None: ...
+    def __init__(self, buffer: AnyBuffer, *, seed: int = 0, device: Any = None, batch_device: Any = None) -> None:
         check_size("seed", seed, 0)
-        self._buffer: Any = buffer
-        self._state: Any = None
-        self._device = device
-        self._key = jax.device_put(jax.random.key(seed), device)
+        self._lock, self._device, self._batch_device = threading.RLock(), device, batch_device
+        self._placement, self._routers = Placement(device, batch_device), (Router(), Router())
+        self._keeper: Keeper | None = None
+        self.buffer, self.key = buffer, jax.random.key(seed)
+
+    @property
+    def buffer(self) -> Any:
+        """Once there is a store, it may be set to one that differs only in settings which act when reading."""
+        return self._buffer
+
+    @buffer.setter
+    @_whole
+    def buffer(self, buffer: AnyBuffer) -> None:
+        if not isinstance(buffer, Buffer | RolloutBuffer | Queue):
+            raise TypeError(f"buffer: expected a buffer such as ItemBuffer(1000), got {buffer!r}.")
+        if self._keeper is not None:
+            buffer._check(self._keeper.state())
+            self._keeper.supply = Supply()
+        # On the device already, its numbers cost a draw no transfers.
+        self._buffer, self._settings = cast(Any, buffer), self._placement.state(Flat(*jax.tree.flatten(buffer)))
+
+    @property
+    @_whole
+    def key(self) -> jax.Array:
+        """The key from which the next draws come. It may be set, and `save` keeps it."""
+        return jnp.copy(self._key.typed())
+
+    @key.setter
+    @_whole
+    def key(self, key: jax.Array) -> None:
+        self._key = self._placement.state(Key.of(key))
 
     @property
     def state(self) -> Any:
         """The buffer's state, or None before it is allocated. The next write donates it: copy what you keep."""
-        return self._state
+        with self._lock:
+            return self._keeper and self._keeper.state()
 
     @state.setter
+    @_whole
     def state(self, state: Any) -> None:
-        self._buffer.size(state)  # raises unless this buffer could have made it
-        self._state = _untraced(self._placed(state))
+        self._hold(self._keeper_of(state), self._key.typed())
 
     def __len__(self) -> int:
         return int(self.size())
 
     def __repr__(self) -> str:
-        return f"Stateful({self._buffer if self._state is None else self._state!r})"
+        with self._lock:
+            return f"Stateful({self._keeper or self._buffer!r})"
 
+    @_whole
+    def __getstate__(self) -> dict[str, Any]:
+        """Under the names that every release has pickled, with any attributes of the user's."""
+        held = {name: value for name, value in vars(self).items() if name not in _REMADE}
+        return held | {"_state": self.state, "_key": self.key}
+
+    def __setstate__(self, held: dict[str, Any]) -> None:
+        Stateful.__init__(self, held["_buffer"], device=held["_device"], batch_device=held.get("_batch_device"))
+        vars(self).update((name, value) for name, value in held.items() if name not in ("_state", "_key"))
+        self.key = held["_key"]
+        if held["_state"] is not None:
+            self.state = held["_state"]
+
+    @_whole
     def init(self, example: PyTree) -> None:
         """Allocates an empty store for data like `example`, in place of any other."""
-        self._state = self._allocate(example)
+        self._hold(self._allocate(example), self._key.typed())
 
     def add(self, data: PyTree, *, mask: ArrayLike | None = None, priorities: ArrayLike | None = None) -> None:
         """The buffer's `add`."""
-        state = self._state_for(data, self._env_axes)
-        if isinstance(self._buffer, Buffer):
-            self._commit(state, appends.add(state, data, mask, priorities, many=False))
-        elif priorities is None:
-            self._commit(state, rollouts.add(state, data, mask))
-        else:
-            raise TypeError("priorities: a RolloutBuffer has none.")
+        with self._lock:
+            if self._keeper is None or is_tracing() or not self._keeper.repeat((data, mask, priorities)):
+                self._append(data, mask, priorities, many=False)
 
     def extend(self, data: PyTree, *, mask: ArrayLike | None = None, priorities: ArrayLike | None = None) -> None:
-        """The buffer's `extend`. It compiles once for each number of steps."""
+        """The buffer's `extend`. A few compiled programs serve every number of steps."""
         self._needs(Buffer.extend)
-        state = self._state_for(data, self._env_axes + 1)
-        self._commit(state, appends.add(state, data, mask, priorities, many=True))
+        self._append(data, mask, priorities, many=True)
 
+    @_whole
     def add_at(self, data: PyTree, step: ArrayLike, env: ArrayLike | None = None) -> None:
         """`RolloutBuffer.add_at`."""
         self._needs(RolloutBuffer.add_at)
         axes = as_array("step", step).ndim
-        state = self._state_for(data, axes + self._env_axes if env is None else max(axes, as_array("env", env).ndim))
-        self._commit(state, rollouts.add_at(state, data, step, env))
+        keeper = self._keeper_for(data, axes + self._env_axes if env is None else max(axes, as_array("env", env).ndim))
+        self._write(keeper, rollouts.add_at(keeper.state(), data, *self._placement.arguments((step, env))))
 
+    @_whole
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """The buffer's `update_priorities`."""
         self._needs(Buffer.update_priorities)
-        self._commit(self._state, updates.update_priorities(self._allocated(), ids, priorities))
+        keeper = self._allocated()
+        if (write := updates.update_priorities(keeper.like, ids, priorities)) is not NOTHING:
+            self._write(keeper, write)
 
+    @_whole
     def overwrite(
         self,
         ids: ArrayLike,
@@ -138,7 +210,7 @@ class Stateful(Generic[Data, BatchT]):
     ) -> None:
         """The buffer's `overwrite`: an `ItemBuffer` takes `data`, and a stream buffer the four after it."""
         self._needs(ItemBuffer.overwrite)
-        state, is_stream = self._allocated(), isinstance(self._buffer, StreamBuffer)
+        state, is_stream = self._allocated().like, isinstance(self._buffer, StreamBuffer)
         if is_stream and data is None:
             write = updates.overwrite_steps(state, ids, offsets, mask, action=action, reward=reward, extras=extras)
         elif not is_stream and all(given is None for given in (offsets, action, reward, extras)):
@@ -146,19 +218,32 @@ class Stateful(Generic[Data, BatchT]):
         else:
             takes = "offsets, action, reward and extras by name" if is_stream else "data"
             raise TypeError(f"overwrite: beside ids and mask, {type(self._buffer).__name__} takes only {takes}.")
-        self._commit(state, write)
+        self._write(self._allocated(), write)
 
+    @_whole
     def end_episodes(self, mask: ArrayLike | None = None) -> None:
         """The buffer's `end_episodes`."""
         self._needs(StreamBuffer.end_episodes)
         write = appends.end_episodes(env_shape(self._buffer.num_envs), mask)
-        if self._state is not None:
-            self._commit(self._state, write)
+        if self._keeper is not None:
+            self._write(self._keeper, write)
 
+    @_whole
     def clear(self) -> None:
         """The buffer's `clear`."""
-        if self._state is not None:
-            self._commit(self._state, appends.clear() if isinstance(self._buffer, Buffer) else rollouts.clear())
+        if self._keeper is not None:
+            kind = (
+                appends if isinstance(self._buffer, Buffer) else queues if isinstance(self._buffer, Queue) else rollouts
+            )
+            self._keeper.supply = Supply()
+            self._write(self._keeper, kind.clear())
+
+    @_whole
+    def take(self, n: int) -> BatchT:
+        """`Queue.take`, which gives only the batch."""
+        self._needs(Queue.take)
+        self._buffer._check_take(self._allocated().state(), n)
+        return self._placement.batch(self._allocated().run(calls.take(int(n))))
 
     def sample(
         self,
@@ -169,12 +254,51 @@ class Stateful(Generic[Data, BatchT]):
         recent: int | None = None,
     ) -> BatchT:
         """The buffer's `sample`, with a fresh key."""
-        return self._draw(self._buffer.sample, batch_size, beta=beta, replace=replace, recent=recent)
+        self._needs(Buffer.sample)
+        shape = self._buffer._check_draw(batch_size, beta, replace, recent)
+        return self._draw(calls.sample(shape, bool(replace)), beta, recent, 1 if replace else shape[-1])
 
     def sample_steps(self, batch_size: int | tuple[int, int], *, recent: int | None = None) -> StepBatch:
         """`EpisodeBuffer.sample_steps`, with a fresh key."""
-        return self._draw(self._buffer.sample_steps, batch_size, recent=recent)
+        self._needs(EpisodeBuffer.sample_steps)
+        return self._draw(calls.sample_steps(choices.batch_shape(batch_size)), None, recent, 0)
 
+    def batches(self, batch_size: int | tuple[int, int], *, prefetch: int = 2, **options: Any) -> Batches[BatchT]:
+        """An endless iterator of `sample`'s batches, which a thread draws ahead. It waits until `can_sample`.
+
+        Use it in a `with` block, whose end ends the thread. An error in that thread is raised by `next`.
+
+        Args:
+            batch_size: As for `sample`.
+            prefetch: How many batches to keep ready on `batch_device`. Each was drawn by the priorities and from
+                the steps of that many batches ago. With 0, `next` waits for a new draw.
+            **options: Those of `sample`. To anneal `beta`, leave it out and set `buffer` now and then.
+
+        Examples:
+            >>> import jaxreplay as jxr, numpy as np
+            >>> replay = Stateful(jxr.ItemBuffer(100))
+            >>> replay.extend(np.arange(10))
+            >>> with replay.batches(4) as batches:
+            ...     next(batches).data.shape
+            (4,)
+        """
+        self._needs(Buffer.sample)
+        check_size("prefetch", prefetch, 0)
+        choices.batch_shape(batch_size)
+        is_ready = False
+
+        def draw() -> BatchT | None:
+            nonlocal is_ready
+            if is_ready:
+                with contextlib.suppress(NotEnoughData):  # as after a `clear`
+                    return self.sample(batch_size, **options)
+            with self._lock:
+                is_ready = bool(self.can_sample())
+                return self.sample(batch_size, **options) if is_ready else None
+
+        return Batches(enable_x64(is_x64())(draw), prefetch)  # a thread starts with JAX's global settings
+
+    @_whole
     def sample_goals(
         self,
         ids: ArrayLike,
@@ -184,7 +308,10 @@ class Stateful(Generic[Data, BatchT]):
         tail: Tail = "renormalize",
     ) -> Goals:
         """The buffer's `sample_goals`, with a fresh key."""
-        return self._draw(self._buffer.sample_goals, ids, strategy=strategy, discount=discount, tail=tail)
+        following, key = self._key.split()
+        goals = self._read(self._buffer.sample_goals, key, ids, strategy=strategy, discount=discount, tail=tail)
+        self._key = following
+        return goals
 
     def relabel(
         self,
@@ -234,6 +361,10 @@ class Stateful(Generic[Data, BatchT]):
         """The buffer's `size`; `len` gives it as an int."""
         return self._ask(self._buffer.size, 0)
 
+    def room(self) -> jax.Array:
+        """`Queue.room`."""
+        return self._ask(self._buffer.room, self._buffer.capacity)
+
     def can_sample(self) -> jax.Array:
         """The buffer's `can_sample`."""
         return self._ask(self._buffer.can_sample, False)
@@ -247,31 +378,38 @@ class Stateful(Generic[Data, BatchT]):
         return self._ask(self._buffer.max_priority, 1.0)
 
     def dropped(self) -> jax.Array:
-        """`RolloutBuffer.dropped`."""
+        """`dropped` of a `RolloutBuffer` or a `Queue`."""
         return self._ask(self._buffer.dropped, 0)
 
+    @_whole
     def save(self, path: PathLike) -> None:
-        """Saves the state as `jaxreplay.save` does, and the key with it."""
-        key = {"data": jax.random.key_data(self._key).tolist(), "impl": str(jax.random.key_impl(self._key))}
-        saving.save_with_notes(path, self._allocated(), {"key": key})
+        """Saves the state as `jaxreplay.save` does, and the key with it. Other threads' calls wait meanwhile."""
+        key = {"data": self._key.data.tolist(), "impl": str(self._key.impl)}
+        saving.save_with_notes(path, self._allocated().state(), {"key": key})
 
+    @_whole
     def load(self, path: PathLike) -> None:
         """Continues from what `save` wrote, or from a bare state that `jaxreplay.save` wrote.
 
         Before anything is allocated, the file gives the data's structure if that is arrays in a
         `Transition`, dicts, lists or tuples. For other containers, call `init` first.
+
+        A store that has been written or assigned stays until the new one is whole, so that a failed load loses
+        nothing. That needs room for both. One that is fresh from `init` is freed first.
         """
-        with directory.opened(path) as manifest, jax.default_device(self._device):
+        with directory.opened(path) as manifest, jax.default_device(self._placement.device):
             if "" not in manifest["states"]:
                 raise ValueError(
                     f"{path} holds a pytree, not the bare state of one buffer. Use jaxreplay.load, then set .state."
                 )
-            like = self._state
-            if like is None:
+            if self._keeper is None:
                 like = jax.eval_shape(self._buffer.init, file_format.decode_example(manifest["states"][""]["example"]))
-            self.state = saving.load_opened(path, manifest, like)
-        if key := manifest["notes"].get("key"):
-            self._key = self._placed(jax.random.wrap_key_data(jnp.array(key["data"], jnp.uint32), impl=key["impl"]))
+            else:
+                like = self._keeper.like if self._keeper.release_if_empty() else self._keeper.state()
+            keeper, key = self._keeper_of(saving.load_opened(path, manifest, like)), self._key.typed()
+        if saved := manifest["notes"].get("key"):
+            key = jax.random.wrap_key_data(jnp.array(saved["data"], jnp.uint32), impl=saved["impl"])
+        self._hold(keeper, key)
 
     @property
     def _env_axes(self) -> int:
@@ -281,70 +419,97 @@ class Stateful(Generic[Data, BatchT]):
         """Raises `AttributeError`, as a read does by itself, if the buffer has no such method."""
         getattr(self._buffer, method.__name__)
 
-    def _placed(self, tree: Result) -> Result:
-        return tree if self._device is None else cast(Result, jax.device_put(tree, self._device))
+    def _hold(self, keeper: Keeper, key: jax.Array) -> None:
+        """The key is placed anew, since it has gone wherever the last state was."""
+        self._keeper, self._key = keeper, self._placement.state(Key.of(key))
 
-    def _allocate(self, example: PyTree) -> Any:
-        with jax.default_device(self._device):
-            return _untraced(self._placed(self._buffer.init(example)))
+    def _keeper_of(self, state: Any) -> Keeper:
+        self._buffer._check(state)
+        return Keeper(self._placement.state(state))
 
-    def _allocated(self) -> Any:
-        if self._state is None:
+    def _allocate(self, example: PyTree) -> Keeper:
+        buffer, placement, spec = self._buffer, self._placement, spec_of("example", example)
+
+        def init() -> Any:
+            with jax.default_device(placement.device):
+                return placement.state(buffer.init(spec))
+
+        return Keeper(init(), again=init)
+
+    def _allocated(self) -> Keeper:
+        if self._keeper is None:
             raise NotEnoughData("The buffer has 0 items and no store yet, and this call needs 1. Call add or init.")
-        return self._state
+        return self._keeper
 
-    def _state_for(self, data: PyTree, leading_axes: int) -> Any:
-        """The state, or a new one that is kept only if the call succeeds."""
-        if self._state is not None:
-            return self._state
-        spec = spec_of("data", data)
-        if leading_axes and type(data) is list:
-            raise TypeError(
-                "data: a list is one pytree here, not a list of steps. Stack the steps along a leading axis, "
-                "or call init(example) first if each step is a list."
+    def _keeper_for(self, data: PyTree, leading_axes: int) -> Keeper:
+        """The keeper, or a new one that is kept only if the call succeeds."""
+        return self._keeper or self._allocate(calls.example_from(data, leading_axes))
+
+    @_whole
+    def _append(self, data: PyTree, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool) -> None:
+        keeper, buffer = self._keeper or self._keeper_for(data, self._env_axes + many), self._buffer
+        if priorities is not None and not isinstance(buffer, Buffer):
+            raise TypeError(f"priorities: a {type(buffer).__name__} has none.")
+        given, ignores_state = (data, mask, priorities), isinstance(buffer, Buffer) and not buffer._rule.splits
+        (data, mask, priorities), on_host = self._routers[many].route(given)
+        # A queue's room, a rollout's cells and an episode's length are checked against the state itself.
+        if isinstance(buffer, Buffer):
+            write: Write = appends.add(
+                keeper.like if ignores_state else keeper.state(), data, mask, priorities, many=many
             )
-        for path, leaf in jax.tree_util.tree_leaves_with_path(spec):
-            if leaf.ndim < leading_axes:
-                raise ValueError(
-                    f"data{jax.tree_util.keystr(path)}: expected {leading_axes} leading axes for time and "
-                    f"environments, got shape {leaf.shape}. Stack every leaf alike."
-                )
-        return self._allocate(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[leading_axes:], x.dtype), spec))
+        elif isinstance(buffer, Queue):
+            write = queues.add(keeper.state(), data, mask)
+        else:
+            write = rollouts.add(keeper.state(), data, self._placement.arguments(mask))
+        if on_host and isinstance(write, Append):
+            keeper.hold_back(write, given if ignores_state and not many else None)
+            self._keeper = keeper
+        else:
+            self._write(keeper, write)
 
-    def _commit(self, state: State, write: Write) -> None:
-        if write is not NOTHING:
-            write = self._placed(_untraced(write))  # under vmap, the call would donate before it is refused
-            self._state = _untraced(_apply_in_place(write, state))
+    def _write(self, keeper: Keeper, write: Write) -> None:
+        keeper.write(self._placement.arguments(write))
+        self._keeper = keeper
 
+    @_whole
     def _read(self, method: Callable[..., Result], *arguments: PyTree, **options: PyTree) -> Result:
-        arguments, options = jax.tree.map(
-            lambda given: self._placed(given) if isinstance(given, jax.Array) else given, (arguments, options)
+        placed = jax.tree.map(
+            lambda given: self._placement.arguments(given) if isinstance(given, jax.Array) else given,
+            (arguments, options),
         )
-        return _untraced(method(self._allocated(), *arguments, **options))
+        return self._placement.batch(method(self._allocated().state(), *placed[0], **placed[1]))
 
-    def _draw(self, method: Callable[..., Result], argument: PyTree, **options: PyTree) -> Result:
-        following, key = _split(self._key)
-        batch = self._read(method, key, argument, **options)
-        self._key = following
-        return batch
+    def _draw(self, call: Call, beta: Scalar | None, recent: int | None, needed: int) -> Any:
+        _refuse_traces(options := (beta, recent))
+        if beta is not None or recent is not None:
+            options = self._placement.arguments(calls.draw_options(beta, recent))
+        while True:
+            with self._lock:
+                keeper = self._allocated()
+                self._key, batch, spare = keeper.run(call, self._key, self._settings, *options)
+                if self._key.data.committed and not keeper.is_committed:  # it would draw the store to its device
+                    self._key = Key.of(self._key.typed())
+                steps, supply = keeper.steps, keeper.supply
+            # Only `int` waits for the device, and so it is outside the lock.
+            if needed <= 1 and supply.lasts(steps):
+                return self._placement.batch(batch)
+            if (spare := int(spare)) >= 0:
+                supply.note(steps, spare)
+                return self._placement.batch(batch)
+            with self._lock:  # raises, unless another thread has added enough since
+                choices.require_enough(self._allocated().state(), self._buffer.min_size, recent, needed)
 
+    @_whole
     def _ask(self, method: Callable[..., Result], unallocated: PyTree) -> Result:
-        return _untraced(jax.tree.map(jnp.asarray, unallocated) if self._state is None else method(self._state))
+        if self._keeper is None:
+            return jax.tree.map(jnp.asarray, unallocated)
+        return self._keeper.run(calls.ask(method.__name__), self._settings)
 
 
-def _untraced(result: Result) -> Result:
+def _refuse_traces(arguments: PyTree) -> None:
     """A trace would keep today's state and key for good, and so return the same batch at every call."""
-    if not is_concrete(result):
+    if is_tracing() or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments)):
         raise TypeError(
             "Stateful is for Python loops, and was called under jit or another trace. Call it outside and "
             "pass the batch in, or use the buffer's own methods with a state."
         )
-    return result
-
-
-_apply_in_place = jax.jit(Write.apply, donate_argnums=1)
-
-
-@compiled
-def _split(key: jax.Array) -> tuple[jax.Array, ...]:
-    return tuple(jax.random.split(key))

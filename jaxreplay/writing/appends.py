@@ -2,10 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay.base.loops import repeat
-from jaxreplay.base.numerics import steps_since_end
-from jaxreplay.base.settings import compiled, is_concrete
+from jaxreplay.base.settings import compiled, is_concrete, is_tracing
 from jaxreplay.base.sharding import gathered
 from jaxreplay.base.step import Transition, validate_steps
 from jaxreplay.base.types import ArrayLike, PyTree, Shape
@@ -13,10 +13,12 @@ from jaxreplay.base.validation import leading_shape, validate, validate_array, v
 from jaxreplay.states.kinds import BufferState
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.steps import Steps
-from jaxreplay.writing.write import Write
+from jaxreplay.writing.write import Append, Write
 
 
-def add(state: BufferState, data: PyTree, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool) -> Write:
+def add(
+    state: BufferState, data: PyTree, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool
+) -> Append:
     """One step of each environment, or with `many` a leading axis of them. Entries take any leading axes."""
     store, (data, mask, priorities) = state.store, gathered((data, mask, priorities))
     if isinstance(store, Steps):
@@ -29,7 +31,7 @@ def add(state: BufferState, data: PyTree, mask: ArrayLike | None, priorities: Ar
         priorities = validate_array("priorities", priorities, leading, jnp.float32)
     if isinstance(store, Steps) and store.limit is not None:
         _refuse_splits(store.position, store.limit, data, stepped)
-    return Write(_append, (data, stepped, priorities))
+    return Append(_append, (data, stepped, priorities))
 
 
 def end_episodes(envs: Shape, mask: ArrayLike | None) -> Write:
@@ -41,18 +43,19 @@ def clear() -> Write:
 
 
 def _refuse_splits(position: jax.Array, limit: int, data: Transition, mask: jax.Array) -> None:
+    """In NumPy, so that no length compiles anything."""
     inputs = position, mask, data.terminated, data.truncated
-    if mask.size and is_concrete(inputs) and is_concrete(over := _overruns(*inputs, limit=limit)) and over:
+    if not mask.size or not is_concrete(inputs) or is_tracing():
+        return
+    start, stepped, terminated, truncated = (np.asarray(part).reshape(-1, len(position)) for part in inputs)
+    taken = start + np.cumsum(stepped, 0)
+    at_end = np.maximum.accumulate(np.where(stepped & (terminated | truncated), taken, 0))
+    taken[1:] -= at_end[:-1]
+    if (stepped & (taken > limit)).any():
         raise ValueError(
             f"max_length: an episode has more than {limit} steps. Raise max_length, set "
             "truncated at the time limit, or call end_episodes after a reset."
         )
-
-
-@compiled
-def _overruns(position: jax.Array, *flags: jax.Array, limit: int) -> jax.Array:
-    mask, terminated, truncated = (flag.reshape(-1, len(position)) for flag in flags)
-    return jnp.any(mask & (steps_since_end(position, mask, mask & (terminated | truncated))[0] >= limit))
 
 
 @compiled

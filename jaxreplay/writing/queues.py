@@ -9,10 +9,10 @@ from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import ArrayLike, PyTree
 from jaxreplay.base.validation import leading_shape, validate, validate_mask
 from jaxreplay.states.kinds import QueueState
-from jaxreplay.writing.write import Write
+from jaxreplay.writing.write import Append, Write
 
 
-def add(state: QueueState, data: PyTree, mask: ArrayLike | None) -> Write:
+def add(state: QueueState, data: PyTree, mask: ArrayLike | None) -> Append:
     store, (data, mask) = state.store, gathered((data, mask))
     leading = leading_shape("data", data, store.spec())
     data, chosen = validate("data", data, store.spec(), leading), validate_mask(mask, leading)
@@ -23,7 +23,7 @@ def add(state: QueueState, data: PyTree, mask: ArrayLike | None) -> Write:
                 f"data: the queue has room for {room} entries, got {given}. It never overwrites: take some first, "
                 "or raise capacity."
             )
-    return Write(_push, (data, chosen))
+    return Append(_push, (data, chosen, None))
 
 
 def clear() -> Write:
@@ -31,7 +31,7 @@ def clear() -> Write:
 
 
 @compiled
-def _push(state: QueueState, data: PyTree, mask: jax.Array) -> QueueState:
+def _push(state: QueueState, data: PyTree, mask: jax.Array, _priorities: PyTree) -> QueueState:
     if not mask.size:
         return state
     data, mask = jax.tree.map(lambda leaf: leaf.reshape(mask.size, 1, *leaf.shape[mask.ndim :]), (data, mask))

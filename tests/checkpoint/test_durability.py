@@ -133,3 +133,11 @@ def test_a_reader_waits_for_the_writer_and_gets_its_checkpoint(tmp_path, monkeyp
     jxr.save(tmp_path, 2)
     reader.join()
     assert loaded == [2]
+
+
+def test_a_save_inside_a_save_as_from_a_signal_handler_is_refused_and_does_not_hang(tmp_path, monkeypatch):
+    jxr.save(tmp_path, 1)
+    monkeypatch.setattr(arrays, "write", lambda *_: jxr.save(tmp_path, 3))
+    with pytest.raises(RuntimeError, match="would wait for itself"):
+        jxr.save(tmp_path, 2)
+    assert jxr.load(tmp_path, 0) == 1

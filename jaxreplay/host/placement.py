@@ -1,0 +1,126 @@
+"""Where a `Stateful` keeps its state, and where its arguments and batches go."""
+
+import collections
+import math
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+
+from jaxreplay.base.settings import enable_x64
+from jaxreplay.base.types import PyTree, Shape
+
+Tree = TypeVar("Tree")
+
+_MOST_SHAPES, _REPEATS = 4, 3
+
+
+class Placement:
+    """Without a `device` or a `batch_device`, nothing is committed and JAX's own rules hold.
+
+    Attributes:
+        device: One of the store's devices, or None for JAX's default.
+    """
+
+    device: Any
+
+    def __init__(self, device: Any, batch_device: Any) -> None:
+        self._store, self._batch = _as_sharding("device", device), _as_sharding("batch_device", batch_device)
+        if self._store is None and self._batch is not None:  # or else a batch's ids would draw the store to them
+            self._store = SingleDeviceSharding(_default_device())
+        devices: PyTree = self._store.addressable_devices if self._store else ()
+        self.device = min(devices, key=lambda device: device.id) if devices else None
+        if self._store and not (
+            self._store.is_fully_replicated and self._store.memory_kind == self.device.default_memory().kind
+        ):
+            raise ValueError(
+                f"device: expected a device or a sharding that replicates in device memory, got {device}. For a "
+                "store in the host's memory pass jax.devices('cpu')[0], and to split batches use batch_device."
+            )
+        # A store on the host must not draw the training step there.
+        self._to_default = bool(devices) and self.device.platform == "cpu" != _default_device().platform
+
+    def state(self, tree: Tree) -> Tree:
+        placed: Tree = jax.tree.map(lambda x: x if self._is_placed(x) else jax.device_put(x, self._store), tree)
+        return placed
+
+    def arguments(self, tree: Tree) -> Tree:
+        """JAX arrays go beside the store. So do 64-bit NumPy ones, which another thread's settings could narrow."""
+
+        def place(leaf: PyTree) -> PyTree:
+            moves = isinstance(leaf, jax.Array) or (isinstance(leaf, np.ndarray | np.generic) and leaf.itemsize > 4)
+            return jax.device_put(leaf, self._store) if moves and not self._is_placed(leaf) else leaf
+
+        placed: Tree = jax.tree.map(place, tree)
+        return placed
+
+    def batch(self, tree: Tree) -> Tree:
+        placed: Tree = tree
+        if self._batch is not None:
+            sharding = self._batch
+            placed = jax.device_put(tree, jax.tree.map(lambda leaf: _fitted(sharding, leaf.shape), tree))
+        elif self._to_default:
+            with enable_x64(True):  # by way of NumPy it is committed to no device, and so it keeps its dtypes
+                placed = jax.device_put(jax.device_get(tree))
+        return placed
+
+    def _is_placed(self, leaf: PyTree) -> bool:
+        return isinstance(leaf, jax.Array) and (
+            self._store is None or (leaf.committed and leaf.sharding == self._store)
+        )
+
+
+class Router:
+    """Whether the data of an append goes by way of the host, where any length is padded without compiling.
+
+    Data that is mostly on a device stays there if its shapes are the first, or have come several times in a row.
+    """
+
+    def __init__(self) -> None:
+        self._direct: set[tuple[Shape, ...]] = set()
+        self._latest: collections.deque[tuple[Shape, ...]] = collections.deque(maxlen=_REPEATS)
+
+    def route(self, arguments: Tree) -> tuple[Tree, bool]:
+        """The arguments, fetched if they are to be, and whether they are."""
+        leaves = jax.tree.leaves(arguments)
+        if not (on_device := [leaf for leaf in leaves if isinstance(leaf, jax.Array)]):
+            return arguments, True
+        if sum(leaf.nbytes for leaf in on_device) > sum(x.nbytes for x in leaves if isinstance(x, np.ndarray)):
+            self._latest.append(shapes := tuple(leaf.shape for leaf in on_device))
+            if not self._direct or (self._latest.count(shapes) == _REPEATS and len(self._direct) < _MOST_SHAPES):
+                self._direct.add(shapes)
+            if shapes in self._direct:
+                return arguments, False
+        return jax.tree.map(_fetched, arguments), True
+
+
+def _fetched(leaf: PyTree) -> PyTree:
+    """A weak scalar stays, since NumPy would give it a dtype that the store may refuse."""
+    return (
+        jax.device_get(leaf) if isinstance(leaf, jax.Array) and (leaf.ndim or not jax.typeof(leaf).weak_type) else leaf
+    )
+
+
+def _as_sharding(name: str, where: Any) -> Sharding | None:
+    if where is None or isinstance(where, Sharding):
+        return where
+    if not isinstance(where, jax.Device):
+        raise TypeError(f"{name}: expected a device or a sharding, such as jax.devices('cpu')[0], got {where!r}.")
+    return SingleDeviceSharding(where)
+
+
+def _default_device() -> Any:
+    return jax.device_put(np.zeros(())).device
+
+
+def _fitted(sharding: Sharding, shape: Shape) -> Sharding:
+    """The sharding along those axes of a leaf that it divides, and replicated along the rest."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+
+    def divides(names: Any, size: int) -> bool:
+        return size % math.prod(sharding.mesh.shape[name] for name in jax.tree.leaves(names)) == 0
+
+    parts = (names if divides(names, size) else None for names, size in zip(sharding.spec, shape, strict=False))
+    return sharding.update(spec=PartitionSpec(*parts))

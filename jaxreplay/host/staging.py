@@ -1,0 +1,104 @@
+"""Appends that wait on the host as bytes, so that any number of them reach the device in one transfer."""
+
+import collections
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.base.settings import Static
+from jaxreplay.base.types import HostArray, PyTree
+from jaxreplay.states.kinds import State
+from jaxreplay.storage.bits import from_bits, held_as, is_key
+from jaxreplay.writing.write import Append
+
+_SIZES, _MOST_BYTES = (1, 8, 64, 512), 2**22
+_WORD = np.dtype(np.uint32)
+
+
+class Packing(NamedTuple):
+    """A *row* is one step of every environment: each leaf of the data, then the mask and the priorities.
+
+    Each leaf is padded to whole words. A row of zeros is masked, and so changes nothing.
+    """
+
+    spec: Static  # of one step of one environment
+    envs: int
+    sizes: tuple[int, ...]  # of each leaf in a row, in bytes and without its padding
+
+    @classmethod
+    def of(cls, state: State) -> "Packing":
+        spec = Static.of((state.store.spec(), jax.ShapeDtypeStruct((), bool), jax.ShapeDtypeStruct((), np.float32)))
+        envs = state.store.ring.num_envs
+        return cls(spec, envs, tuple(envs * leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(spec.tree())))
+
+    @property
+    def row_bytes(self) -> int:
+        return sum(map(_padded, self.sizes))
+
+    @property
+    def starts(self) -> list[int]:
+        return np.cumsum([0, *map(_padded, self.sizes)])[:-1].tolist()  # type: ignore[no-any-return]
+
+    def pack(self, write: Append) -> memoryview:
+        n = write.arguments[1].size // self.envs
+        rows = np.zeros((n, self.row_bytes), np.uint8)
+        for leaf, start, size in zip(jax.tree.leaves(write.complete()), self.starts, self.sizes, strict=True):
+            plain = jax.random.key_data(leaf) if is_key(leaf.dtype) else leaf
+            rows[:, start : start + size] = np.ascontiguousarray(plain).reshape(-1).view(np.uint8).reshape(n, size)
+        return rows.ravel().data
+
+    def unpack(self, words: jax.Array) -> PyTree:
+        """The arguments of an `Append`, from `[n, words]`."""
+
+        def take(leaf: jax.ShapeDtypeStruct, start: int, size: int) -> jax.Array:
+            bits, part = held_as(leaf), words[:, start // _WORD.itemsize : (start + _padded(size)) // _WORD.itemsize]
+            shape = len(words), self.envs, *bits.shape
+            values = part.view(bits.dtype)[:, : math.prod(shape[1:])] if size else jnp.zeros(0, bits.dtype)
+            return from_bits(values.reshape(shape), leaf.dtype)
+
+        leaves, structure = jax.tree.flatten(self.spec.tree())
+        return jax.tree.unflatten(structure, map(take, leaves, self.starts, self.sizes))
+
+
+class Stage:
+    """Rows in the order of their calls. They leave in a few fixed sizes, so that few programs are compiled."""
+
+    def __init__(self, packing: Packing) -> None:
+        self.packing, self.row_bytes = packing, packing.row_bytes
+        self.sizes = [size for size in _SIZES if size == 1 or size * self.row_bytes <= _MOST_BYTES]
+        # Each entry has the count of all bytes ever staged up to its end, so that one `append` records a call.
+        self._entries: collections.deque[tuple[bytearray | memoryview, int]] = collections.deque()
+        self._gone = 0
+
+    def __len__(self) -> int:
+        return (self._entries[-1][1] - self._gone) // self.row_bytes if self._entries else 0
+
+    def put(self, rows: bytearray | memoryview) -> None:
+        if rows:
+            self._entries.append((rows, (self._entries[-1][1] if self._entries else self._gone) + len(rows)))
+
+    def next_size(self) -> int:
+        """The least size that takes all rows, or else the largest. It is 0 without any."""
+        rows = len(self)
+        return rows if rows < 2 else next((size for size in self.sizes if size >= rows), self.sizes[-1])
+
+    def oldest(self, size: int) -> HostArray:
+        """The words of `size` rows, padded with masked ones. They stay until `drop`."""
+        parts, stop = [], self._gone + size * self.row_bytes
+        for rows, end in self._entries:
+            parts.append(rows[max(self._gone - end + len(rows), 0) : stop - end + len(rows)])
+            if end >= stop:
+                break
+        return np.frombuffer(b"".join(parts).ljust(size * self.row_bytes, b"\0"), _WORD).reshape(size, -1)
+
+    def drop(self, size: int) -> None:
+        self._gone += min(size, len(self)) * self.row_bytes
+        while self._entries and self._entries[0][1] <= self._gone:
+            self._entries.popleft()
+
+
+def _padded(size: int) -> int:
+    return size + -size % _WORD.itemsize
