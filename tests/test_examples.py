@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -48,3 +49,21 @@ def test_offline_to_online_records_a_dataset_and_learns(tmp_path, monkeypatch):
     [value] = run_example("offline_to_online", "--iterations", 600, directory=tmp_path)
     assert value >= -1100  # untrained, -1400
     assert (tmp_path / "jaxreplay/pendulum/mediocre-v0/data").is_dir()
+
+
+def test_atari_saves_at_ctrl_c_and_goes_on(tmp_path):
+    command = [sys.executable, ROOT / "examples/atari.py", "--capacity", "2000", "--warm-up", "200"]
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}, "text": True}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options) as first:
+        # In text mode, each refresh of the progress bar reads as a line.
+        assert any(re.search(r" [1-9]\d*/2500000", line) for line in first.stderr)
+        first.send_signal(signal.SIGINT)
+        output, errors = first.communicate(timeout=300)
+    assert first.returncode == 0, errors
+    updates, steps = map(int, re.search(r"saved update (\d+), with (\d+) steps", output).groups())
+    second = subprocess.run([*command, "--updates", str(updates + 20)], capture_output=True, timeout=300, **options)
+    assert second.returncode == 0, second.stderr
+    resumed = int(re.search(rf"going on from update {updates}, with (\d+) steps", second.stdout)[1])
+    assert 200 <= steps <= resumed <= steps + 8  # the end of each open game completes its last two transitions
+    assert f"saved update {updates + 20}," in second.stdout
+    assert 7056 < int(re.search(r"(\d+) bytes a step", second.stdout)[1]) < 7200
