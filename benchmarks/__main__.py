@@ -6,7 +6,7 @@ import platform
 
 import jax
 
-from benchmarks import agent, composed, lowered, memory, replay, returns, scaling
+from benchmarks import agent, composed, filling, loops, lowered, memory, replay, returns, scaling
 
 SECTIONS = [
     replay.workloads,
@@ -16,7 +16,9 @@ SECTIONS = [
     composed.goals,
     composed.queue_and_mixture,
     replay.writes,
-    replay.stateful,
+    loops.python_loop,
+    loops.prefetch,
+    filling.fill,
     lowered.accelerator,
     memory.checkpoint,
     scaling.scaling,

@@ -32,9 +32,12 @@ def load(path: str) -> dict:
     return {"state GB": f"{size / 1e9:.2f}", "peak over the state": f"{(peak_bytes() - before) / size:.2f}x"}
 
 
+def fresh_processes() -> concurrent.futures.Executor:
+    """A process for each task. A spawned one would start from this one's peak, so these fork from a small server."""
+    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), max_tasks_per_child=1)
+
+
 def checkpoint(rounds: int) -> None:
-    # A spawned process would start from this one's peak, so these fork from a small server.
-    fresh = {"mp_context": multiprocessing.get_context("forkserver"), "max_tasks_per_child": 1}
-    with tempfile.TemporaryDirectory() as path, concurrent.futures.ProcessPoolExecutor(1, **fresh) as pool:
+    with tempfile.TemporaryDirectory() as path, fresh_processes() as pool:
         pool.submit(save, path).result()
         print_table("Host memory of `load` into an abstract state", [pool.submit(load, path).result()])

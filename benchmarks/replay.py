@@ -102,26 +102,3 @@ def writes(rounds: int) -> None:
         return row | {"over a copy of the steps": f"{ratio(times['extend'], times['copy']):.1f}x"}
 
     print_table("One `extend` of 100,000 steps (3-step, 32 float32)", map(bulk, (False, True)))
-
-
-def stateful(rounds: int) -> None:
-    def row(capacity):
-        w = Workload(prioritized=True, capacity=capacity)
-        replay, steps = jxr.Stateful(make_buffer(w)), on_cpprb.host_steps(w)
-
-        def add_ours():
-            for step in steps:
-                replay.add(jxr.Transition(**step, truncated=None))
-            jax.block_until_ready(replay.state)
-            return STEPS
-
-        def add_theirs():
-            for step in steps:
-                peer.add(**step)
-            return STEPS
-
-        peer = on_cpprb.INSTALLED and on_cpprb.make_cpprb(w)
-        times = race({"`Stateful`": add_ours} | ({"cpprb": add_theirs} if peer else {}), rounds)
-        return {"capacity": f"{capacity:,}"} | {f"{name} µs": f"{micros(t):.0f}" for name, t in times.items()}
-
-    print_table("A prioritized `add` of 64 NumPy steps from Python", map(row, (2**12, 2**17, 2**22)))
