@@ -1,6 +1,7 @@
 """JAX's debugging tools run through every main path, and report nothing on clean data."""
 
 import contextlib
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -81,8 +82,16 @@ def checked(function, *arguments):
 every_tool = pytest.mark.parametrize("tool", [op_by_op, checked])
 
 
-@every_tool
-@pytest.mark.parametrize("name", slow_but(["three-step", "queue", "rollout"], BUFFERS))
+@pytest.mark.parametrize(
+    ("name", "tool"),
+    [
+        *itertools.product(["queue", "rollout"], [op_by_op, checked]),
+        *slow_but([], list(itertools.product(["item-Uniform", "three-step"], [op_by_op, checked]))),
+        *slow_but(
+            [], [("transition-Prioritized", op_by_op), ("episode-Uniform", op_by_op), ("sequence-Prioritized", checked)]
+        ),
+    ],
+)
 def test_buffers(name, tool):
     def run(state):
         return use(BUFFERS[name], state)
@@ -100,6 +109,7 @@ def test_a_draw_from_too_little(name):
 
 @every_tool
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_transforms(case, tool):
     def run(data):
         return case.step(case.subject, case.init(), data)[1]

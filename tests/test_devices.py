@@ -89,10 +89,12 @@ def collectives(program):
 @pytest.mark.parametrize(
     ("buffer", "run", "axis_type"),
     [
-        (KINDS["item"](sampler=jxr.Prioritized(max_over="buffer")), life, AxisType.Auto),
+        pytest.param(
+            KINDS["item"](sampler=jxr.Prioritized(max_over="buffer")), life, AxisType.Auto, marks=pytest.mark.slow
+        ),
         (KINDS["transition"](sampler=PRIORITIZED), life, AxisType.Explicit),
-        (KINDS["sequence"](), life, AxisType.Explicit),
-        (KINDS["episode"](), life, AxisType.Auto),
+        pytest.param(KINDS["sequence"](), life, AxisType.Explicit, marks=pytest.mark.slow),
+        pytest.param(KINDS["episode"](), life, AxisType.Auto, marks=pytest.mark.slow),
         (jxr.RolloutBuffer(T, num_envs=E), rollout, AxisType.Explicit),
         (jxr.TransitionBuffer(32, n_step=2, num_envs=E, sampler=PRIORITIZED), composed, AxisType.Explicit),
     ],

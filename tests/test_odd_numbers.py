@@ -223,6 +223,7 @@ def test_returns_take_explicitly_sharded_data(split, axis):
 
 
 @pytest.mark.parametrize("name", ["standard", "exponential", "window", "variance", "reward", "tracker"])
+@pytest.mark.slow
 def test_transforms_take_explicitly_sharded_data(split, name):
     case, data = CASES[name], jax.tree.map(lambda leaf: leaf[:, 0], INPUTS)
     subject = type(case.subject)(**vars(case.subject) | ({"num_envs": 4} if "num_envs" in vars(case.subject) else {}))

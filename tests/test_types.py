@@ -14,6 +14,7 @@ def test_mypy_accepts_the_sound_lines_and_rejects_each_mistake(monkeypatch):
     assert status == 0, report + errors
 
 
+@pytest.mark.slow
 def test_the_sound_lines_run(tmp_path):
     typed_program.sound(str(tmp_path))
     assert (tmp_path / "jaxreplay.json").is_file()

@@ -59,7 +59,14 @@ def types(tree):
     return jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype, leaf.weak_type), tree)
 
 
-@pytest.mark.parametrize("name", slow_but(["item-Uniform", "transition-Prioritized"], BUFFERS))
+@pytest.mark.parametrize(
+    ("name", "x64"),
+    slow_but(
+        [("item-Uniform", True), ("transition-Prioritized", False)],
+        [*((name, name.endswith("Uniform")) for name in BUFFERS), ("transition-Prioritized", True)],
+    ),
+    indirect=["x64"],
+)
 def test_eager_jit_vmap_and_scan_agree(name, x64):
     buffer = BUFFERS[name]
     state, batches = warm(buffer), []

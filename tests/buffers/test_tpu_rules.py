@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxreplay as jxr
-from tests.buffers.support import laid_out
+from tests.buffers.support import laid_out, slow_but
 from tests.buffers.whole_step import arguments, every_buffer, looped
 
 CAPACITY = 2**24
@@ -42,8 +42,13 @@ def operations_on_large_arrays(function, *args):
     return found
 
 
-@pytest.mark.parametrize("seeds", [(), (2,)], ids=["one", "vmap"])
-@pytest.mark.parametrize("name", every_buffer(CAPACITY))
+@pytest.mark.parametrize(
+    ("name", "seeds"),
+    slow_but(
+        [("rainbow", ()), ("item", (2,))],
+        [*((name, ()) for name in every_buffer(CAPACITY)), ("item", (2,)), ("rainbow", (2,))],
+    ),
+)
 def test_a_step_only_gathers_from_and_scatters_into_padded_tables(name, seeds):
     buffer = every_buffer(CAPACITY)[name]
     with laid_out("tpu"):

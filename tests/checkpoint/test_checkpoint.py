@@ -16,7 +16,7 @@ import pytest
 
 import jaxreplay as jxr
 from jaxreplay.checkpoint import arrays, directory
-from tests.buffers.support import EXAMPLE, KEY, bits, filled, laid_out, steps
+from tests.buffers.support import EXAMPLE, KEY, bits, filled, laid_out, slow_but, steps
 from tests.checkpoint import histories
 
 ROOT = Path(__file__).parents[2]
@@ -96,12 +96,15 @@ def test_any_pytree_round_trips(state, part_bytes, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "saver", "loader"),
-    [
-        ("stacked", "tpu", "cpu"),
-        ("transition", "cpu", "tpu"),
-        ("cross", "time-major", "tpu"),
-        ("rollout", "tpu", "cpu"),
-    ],
+    slow_but(
+        [("transition", "cpu", "tpu")],
+        [
+            ("stacked", "tpu", "cpu"),
+            ("transition", "cpu", "tpu"),
+            ("cross", "time-major", "tpu"),
+            ("rollout", "tpu", "cpu"),
+        ],
+    ),
 )
 def test_a_file_from_one_layout_loads_into_another(name, saver, loader, tmp_path, monkeypatch):
     monkeypatch.setattr(arrays, "LEAST_PART_BYTES", 600)
@@ -130,6 +133,7 @@ def test_a_file_holds_the_steps_in_logical_order(tmp_path):
 
 
 @pytest.mark.parametrize("layout", ["cpu", "tpu"])
+@pytest.mark.slow
 def test_a_batch_in_numpy_is_saved_and_loaded_there(layout, tmp_path, monkeypatch):
     monkeypatch.setattr(arrays, "LEAST_PART_BYTES", 3000)
     with laid_out(layout):

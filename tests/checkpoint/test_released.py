@@ -12,7 +12,7 @@ import pytest
 
 import jaxreplay as jxr
 from jaxreplay.released import MOVED
-from tests.buffers.support import assert_same, bits, held, laid_out, slow_but
+from tests.buffers.support import assert_same, bits, held, laid_out
 from tests.checkpoint import batched_statistics, histories
 from tests.checkpoint.every_state import DATA as STEPS
 from tests.checkpoint.every_state import OBJECTS, build
@@ -93,7 +93,8 @@ def loaded_streams(version, layout):
     return jxr.load(DATA / f"format-{version}-streams", lived(layout))
 
 
-@pytest.mark.parametrize("name", slow_but(["stacked"], histories.BUFFERS))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", histories.BUFFERS)
 def test_streams_of_format_1_read_and_go_on_as_if_never_saved(name):
     buffer = histories.BUFFERS[name]
 
@@ -114,6 +115,7 @@ def test_streams_of_format_1_read_and_go_on_as_if_never_saved(name):
     assert bits(go_on(states[0], histories.LENGTHS)) == bits(go_on(states[1], histories.LENGTHS))
 
 
+@pytest.mark.slow
 def test_either_format_loads_into_a_padded_layout():
     assert bits(loaded_streams(2, "tpu")) == bits(lived("tpu"))
     assert bits(without_positions(loaded_streams(1, "tpu"))) == bits(without_positions(lived("tpu")))

@@ -146,6 +146,7 @@ def test_no_leaf_is_shared_with_another_or_with_the_caller(case):
     assert len({leaf.unsafe_buffer_pointer() for leaf in leaves}) == len(leaves)
 
 
+@pytest.mark.slow
 def test_vmap_sweeps_settings_and_data_through_init_and_cond(case):
     def run(subject, inputs):
         def step(state, data):
@@ -169,6 +170,7 @@ def test_settings_may_be_tracers_at_construction(case):
     assert jax.tree.structure(jax.eval_shape(rebuild, case.subject)) == jax.tree.structure(case.subject)
 
 
+@pytest.mark.slow
 def test_shard_map_takes_a_shared_state_and_each_devices_data(case):
     def first_step(data):
         output = case.step(case.subject, case.init(), jax.tree.map(lambda leaf: leaf[0], data))[1]

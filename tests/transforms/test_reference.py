@@ -10,6 +10,7 @@ import optax
 import pytest
 
 import jaxreplay as jxr
+from tests.buffers.support import slow_but
 
 CASES = json.loads((pathlib.Path(__file__).parents[1] / "data" / "transforms.json").read_text())["cases"]
 
@@ -101,6 +102,7 @@ def flat(nested):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(nested)])
 
 
+@pytest.mark.parametrize("x64", slow_but([False], [False, True]), indirect=True)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["kind"])
 def test_matches_the_reference(case, x64):
     results = globals()[case["kind"]](case["config"], case["inputs"])

@@ -11,6 +11,7 @@ pytest.importorskip("tqdm")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.slow
 def test_every_seed_finds_the_shortest_path(monkeypatch, capsys, tmp_path):
     monkeypatch.syspath_prepend(EXAMPLES)
     monkeypatch.setattr("sys.argv", ["sarsa_lambda.py", "--seeds", "4", "--plot", str(tmp_path / "curve.png")])
