@@ -48,6 +48,7 @@ def test_each_library_has_a_section():
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.slow
 def test_our_column_runs_from_top_to_bottom(library, namespace):
     for theirs, ours, difference in rows(library):
         if ours == "none":

@@ -86,7 +86,8 @@ every_tool = pytest.mark.parametrize("tool", [op_by_op, checked])
     ("name", "tool"),
     [
         *itertools.product(["queue", "rollout"], [op_by_op, checked]),
-        *slow_but([], list(itertools.product(["item-Uniform", "three-step"], [op_by_op, checked]))),
+        pytest.param("three-step", op_by_op, marks=pytest.mark.slow),
+        *slow_but([], [("three-step", checked), ("item-Uniform", op_by_op), ("item-Uniform", checked)]),
         *slow_but(
             [], [("transition-Prioritized", op_by_op), ("episode-Uniform", op_by_op), ("sequence-Prioritized", checked)]
         ),
@@ -102,6 +103,7 @@ def test_buffers(name, tool):
 
 
 @pytest.mark.parametrize("name", ["item-Uniform", "three-step"])
+@pytest.mark.slow
 def test_a_draw_from_too_little(name):
     buffer = BUFFERS[name]
     assert not checked(lambda state: learn(buffer, state, STEPS[0], mask=[0, 0])[1], buffer.init(EXAMPLE)).valid.any()
@@ -124,6 +126,7 @@ def test_an_average_of_the_newest_value_alone(tool):
 
 
 @every_tool
+@pytest.mark.slow
 def test_returns(tool):
     arguments = INPUTS["reward"], jnp.asarray(INPUTS["done"])
     assert_same(tool(estimates, *arguments), estimates(*arguments))

@@ -96,7 +96,12 @@ def collectives(program):
         pytest.param(KINDS["sequence"](), life, AxisType.Explicit, marks=pytest.mark.slow),
         pytest.param(KINDS["episode"](), life, AxisType.Auto, marks=pytest.mark.slow),
         (jxr.RolloutBuffer(T, num_envs=E), rollout, AxisType.Explicit),
-        (jxr.TransitionBuffer(32, n_step=2, num_envs=E, sampler=PRIORITIZED), composed, AxisType.Explicit),
+        pytest.param(
+            jxr.TransitionBuffer(32, n_step=2, num_envs=E, sampler=PRIORITIZED),
+            composed,
+            AxisType.Explicit,
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=[*KINDS, "rollout", "composed"],
 )
@@ -186,6 +191,7 @@ def test_sharded_states_continue_from_a_checkpoint(axis_type, in_pieces, tmp_pat
 
 
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.slow
 def test_format_1_loads_onto_several_devices(axis_type):
     like = abstract(jax.eval_shape(histories.build), make_mesh(axis_type))
     states = jxr.load(ROOT / "tests/data/format-1-streams", like)

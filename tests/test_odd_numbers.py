@@ -194,6 +194,7 @@ def split(request):
         yield lambda tree: jax.device_put(tree, NamedSharding(devices, P("d")))
 
 
+@pytest.mark.slow
 def test_buffers_take_explicitly_sharded_data(split):
     buffer, data = jxr.TransitionBuffer(8, sampler=jxr.Prioritized()), steps([1, 2, 3, 4])
 

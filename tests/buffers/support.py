@@ -39,7 +39,8 @@ def laid_out(name):
 def slow_but(quick, cases):
     """Parameters, of which all but the `quick` ones are left to `make test-slow`."""
     values = [case if isinstance(case, tuple) else (case,) for case in cases]
-    return [pytest.param(*v, marks=[pytest.mark.slow] * (c not in quick)) for c, v in zip(cases, values, strict=True)]
+    marks = [pytest.mark.slow, pytest.mark.further]
+    return [pytest.param(*v, marks=marks * (c not in quick)) for c, v in zip(cases, values, strict=True)]
 
 
 def steps(obs, *, reward=None, next_obs=None, terminated=None, truncated=None):

@@ -21,6 +21,7 @@ def learn(buffer, state):
 
 
 @pytest.mark.parametrize("buffer", [PRIORITIZED, UNIFORM], ids=["prioritized", "uniform"])
+@pytest.mark.slow
 def test_both_forms_give_the_same_states_and_batches(buffer, monkeypatch):
     def run(state):
         data = steps(OBS, terminated=OBS % 13 == 0)

@@ -244,7 +244,7 @@ class Run:
 @pytest.mark.parametrize(
     ("name", "layout"),
     slow_but(
-        [("rainbow", "tpu"), ("n-step-signed", None), ("pad-strided", None), ("cross", None), ("episode", None)],
+        [("rainbow", "tpu"), ("n-step-signed", None), ("pad-strided", None), ("episode", None)],
         [*((name, None) for name in BUFFERS), ("rainbow", "tpu"), ("episode", "tpu"), ("pad-strided", "time-major")],
     ),
 )

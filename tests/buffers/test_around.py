@@ -86,6 +86,7 @@ def test_a_far_offset_does_not_wrap_into_the_episode(far, state, ids):
 @pytest.mark.parametrize(
     "kind", [jxr.TransitionBuffer, functools.partial(jxr.EpisodeBuffer, max_length=3)], ids=["endless", "split"]
 )
+@pytest.mark.slow
 def test_an_episode_may_outlast_any_counter(kind, capacity):
     buffer = kind(capacity, frame_stack=2)
 

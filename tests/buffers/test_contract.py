@@ -123,6 +123,7 @@ def test_the_rest_of_the_protocol_traces_to_the_same_types_and_lowers_for_accele
 
 
 @every_buffer
+@pytest.mark.slow
 def test_a_second_eager_call_compiles_nothing(buffer, compilations):
     state, _ = learn(buffer, warm(buffer), STEPS[3])
     before = compilations()

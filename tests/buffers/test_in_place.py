@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
-from tests.buffers.support import KEY
+from tests.buffers.support import KEY, slow_but
 from tests.buffers.whole_step import arguments, every_buffer, looped
 
 E, CAPACITY = 4, 2**22
@@ -61,7 +61,13 @@ def test_add_sample_and_update(buffer, form):
     assert scratch(step, *args) < SMALLEST_COPY / 8
 
 
-@pytest.mark.parametrize(("name", "seeds"), [*((name, ()) for name in every_buffer(CAPACITY)), ("rainbow", (2,))])
+@pytest.mark.parametrize(
+    ("name", "seeds"),
+    slow_but(
+        [(name, ()) for name in ("item-prioritized", "one-env", "rainbow", "queue", "mixture")],
+        [*((name, ()) for name in every_buffer(CAPACITY)), ("rainbow", (2,))],
+    ),
+)
 def test_extent_read_and_overwrite(name, seeds):
     buffer = every_buffer(CAPACITY)[name]
     assert scratch(looped(buffer, seeds), *arguments(buffer, OBS, seeds)) < SMALLEST_COPY / 8

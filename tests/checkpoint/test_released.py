@@ -12,7 +12,7 @@ import pytest
 
 import jaxreplay as jxr
 from jaxreplay.released import MOVED
-from tests.buffers.support import assert_same, bits, held, laid_out
+from tests.buffers.support import assert_same, bits, held, laid_out, slow_but
 from tests.checkpoint import batched_statistics, histories
 from tests.checkpoint.every_state import DATA as STEPS
 from tests.checkpoint.every_state import OBJECTS, build
@@ -94,7 +94,7 @@ def loaded_streams(version, layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", histories.BUFFERS)
+@pytest.mark.parametrize("name", slow_but(["stacked"], histories.BUFFERS))
 def test_streams_of_format_1_read_and_go_on_as_if_never_saved(name):
     buffer = histories.BUFFERS[name]
 

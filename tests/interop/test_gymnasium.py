@@ -124,6 +124,7 @@ def test_every_mode_stores_what_hand_stepping_gives(mode, task):
 
 
 @pytest.mark.parametrize("task", TASKS)
+@pytest.mark.slow
 def test_a_single_environment(task):
     check(GymnasiumEnv(TASKS[task]()), TASKS[task])
 
@@ -214,6 +215,7 @@ def breakout():
 
 @pytest.mark.parametrize("life_loss_info", [False, True])
 @pytest.mark.parametrize("mode", MODES[:2])
+@pytest.mark.slow
 def test_atari(mode, life_loss_info):
     actions, games = breakout()
     assert {(True, False), (False, True)} <= {row[4:] for rows, _ in games for row in rows}

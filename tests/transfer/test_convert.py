@@ -147,7 +147,8 @@ def starts_held(model, env, index):
     return next(episode for episode in model.episodes(env) if index in episode)[0] >= model.oldest[env]
 
 
-@pytest.mark.parametrize("name", slow_but([], ["episode", "transition"]))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", slow_but(["transition"], ["episode", "transition"]))
 def test_from_format_1(name):
     source = histories.BUFFERS[name]
     target = dataclasses.replace(source, capacity=60, compact=not source.compact, sampler=histories.SAMPLER)
