@@ -15,6 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 from jaxreplay.base.loops import over_batch
 from jaxreplay.base.settings import Static, compiled
 from jaxreplay.base.types import PyTree
+from jaxreplay.base.validation import spec_of
 from jaxreplay.checkpoint.arrays import Spans, is_on_host, placement
 from jaxreplay.states.columns import Column, columns_of, with_columns
 from jaxreplay.states.kinds import State
@@ -145,7 +146,8 @@ def _records(state: State, *, axes: int) -> dict[str, PyTree]:
 def _build(records: dict[str, jax.Array], *, like: Static, axes: int) -> State:
     """The state with a scalar in the place of each column."""
     hollow: State = jax.tree.map(lambda _: jnp.zeros(()), like.tree())
-    names = jax.eval_shape(lambda state: state.records(), like.tree())
+    # A column in NumPy may be wider than JAX would hold it, and no record depends on that.
+    names = jax.eval_shape(lambda state: state.records(), spec_of("like", like.tree()))
     built: State = over_batch(lambda records: hollow.with_records(from_names(records, names)), axes)(records)
     return built
 

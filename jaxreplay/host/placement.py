@@ -2,11 +2,11 @@
 
 import collections
 import math
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxreplay.base.settings import enable_x64
 from jaxreplay.base.types import PyTree, Shape
@@ -28,7 +28,7 @@ class Placement:
     def __init__(self, device: Any, batch_device: Any) -> None:
         self._store, self._batch = _as_sharding("device", device), _as_sharding("batch_device", batch_device)
         if self._store is None and self._batch is not None:  # or else a batch's ids would draw the store to them
-            self._store = SingleDeviceSharding(_default_device())
+            self._store = _scalar_on(None).sharding
         devices: PyTree = self._store.addressable_devices if self._store else ()
         self.device = min(devices, key=lambda device: device.id) if devices else None
         if self._store and not (
@@ -39,7 +39,7 @@ class Placement:
                 "store in the host's memory pass jax.devices('cpu')[0], and to split batches use batch_device."
             )
         # A store on the host must not draw the training step there.
-        self._to_default = bool(devices) and self.device.platform == "cpu" != _default_device().platform
+        self._to_default = bool(devices) and self.device.platform == "cpu" != _scalar_on(None).device.platform
 
     def state(self, tree: Tree) -> Tree:
         placed: Tree = jax.tree.map(lambda x: x if self._is_placed(x) else jax.device_put(x, self._store), tree)
@@ -107,11 +107,12 @@ def _as_sharding(name: str, where: Any) -> Sharding | None:
         return where
     if not isinstance(where, jax.Device):
         raise TypeError(f"{name}: expected a device or a sharding, such as jax.devices('cpu')[0], got {where!r}.")
-    return SingleDeviceSharding(where)
+    return cast(Sharding, _scalar_on(where).sharding)
 
 
-def _default_device() -> Any:
-    return jax.device_put(np.zeros(())).device
+def _scalar_on(device: Any) -> Any:
+    """It shows a device's sharding in any version of JAX, and with None which device is the default."""
+    return jax.device_put(np.zeros(()), device)
 
 
 def _fitted(sharding: Sharding, shape: Shape) -> Sharding:

@@ -22,7 +22,7 @@ _ONE_EACH = "Give one for each id, or with offsets one for each step that they n
 
 def update_priorities(state: BufferState, ids: ArrayLike, priorities: ArrayLike) -> Write:
     named = validate_ids(ids)
-    priorities = validate_array("priorities", gathered(priorities), named.shape, jnp.float32)
+    priorities = validate_array("priorities", gathered(priorities), named.shape, np.float32)
     return Write(_update, (named, priorities)) if named.size and isinstance(state.sampler, Priorities) else NOTHING
 
 

@@ -111,16 +111,23 @@ def test_two_hundred_interrupts_leave_each_call_whole():
 
     for kind in [0, 1, 2, 3] * 2:
         turn(kind)
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+    def interrupt(*_):
+        fired.append(True)
+        raise KeyboardInterrupt
+
+    previous, fired = signal.signal(signal.SIGALRM, interrupt), []
     try:
-        for _ in range(200):
+        for earlier in range(200):
             try:
                 signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 3e-3))
                 for kind in itertools.islice(itertools.cycle(range(4)), (start := rng.integers(4)), start + 12):
                     turn(kind)
-                time.sleep(0.01)
-            except KeyboardInterrupt:
-                pass
+                while len(fired) == earlier:
+                    time.sleep(0.001)
+            except BaseException:  # the C code of NumPy and JAX turns some interrupts into other errors
+                if len(fired) == earlier:
+                    raise
             assert len(replay) in (count, count + pending)
             count, pending = len(replay), 0
     finally:

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from flax.training.train_state import TrainState
 from jax.sharding import PartitionSpec as P
 
@@ -29,12 +28,21 @@ OPTIMIZERS = {
 every_optimizer = pytest.mark.parametrize(("make", "step"), OPTIMIZERS.values(), ids=OPTIMIZERS.keys())
 
 
-class Model(nnx.Module):
-    def __init__(self, values):
-        self.a, self.b = nnx.Param(jnp.asarray(values["a"])), nnx.Param(jnp.asarray(values["b"]))
+@pytest.fixture
+def nnx():
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)  # it can lag behind the newest JAX
 
-    def values(self):
-        return {"a": self.a[...], "b": self.b[...]}
+
+@pytest.fixture
+def model_of(nnx):
+    class Model(nnx.Module):
+        def __init__(self, values):
+            self.a, self.b = nnx.Param(jnp.asarray(values["a"])), nnx.Param(jnp.asarray(values["b"]))
+
+        def values(self):
+            return {"a": self.a[...], "b": self.b[...]}
+
+    return Model
 
 
 @every_optimizer
@@ -50,10 +58,10 @@ def test_in_a_train_state(make, step):
 
 
 @every_optimizer
-def test_in_an_nnx_optimizer(make, step):
-    model = Model(ZEROS)
+def test_in_an_nnx_optimizer(make, step, nnx, model_of):
+    model = model_of(ZEROS)
     optimizer = nnx.Optimizer(model, make(0.25, maximize=True), wrt=nnx.Param)
-    optimizer.update(model, nnx.state(Model(GRADS)))
+    optimizer.update(model, nnx.state(model_of(GRADS)))
     assert_close(model.values(), step, 1e-4)
 
 
@@ -94,12 +102,12 @@ def test_a_parameter_is_stepped_once_for_each_update(make, lr):
     assert_close(steps, 1 / np.arange(1, 4), 1e-4)
 
 
-def test_natural_gradients_pass_through_a_chain_and_an_nnx_optimizer():
+def test_natural_gradients_pass_through_a_chain_and_an_nnx_optimizer(nnx, model_of):
     chain = optax.chain(optax.identity(), jxr.adaptive_optimizer(4.0, maximize=True))
     natural = {"a": np.float32([0, 1]), "b": np.float32([0, -4])}
-    model = Model(ZEROS)
+    model = model_of(ZEROS)
     optimizer = nnx.Optimizer(model, chain, wrt=nnx.Param)
-    optimizer.update(model, nnx.state(Model(GRADS)), natural_grads=nnx.state(Model(natural)))
+    optimizer.update(model, nnx.state(model_of(GRADS)), natural_grads=nnx.state(model_of(natural)))
     assert_close(model.values(), times(0.5, natural))
 
 
