@@ -10,7 +10,7 @@ PYTEST := -m pytest -q -n auto --dist worksteal
 # Without cached bytecode, each process that a test starts spends seconds on importing JAX.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo notebooks docs test lint test-slow test-examples test-notebooks test-newest test-oldest test-wheel test-envs test-gpu bench bench-newest
+.PHONY: demo notebooks docs test lint test-slow test-examples test-notebooks test-newest test-oldest test-wheel test-envs test-gpu bench bench-newest bench-kernels gpu-compiler
 
 demo: .venv/examples.stamp
 	$(BIN)/python examples/dqn.py $(ARGS)
@@ -59,11 +59,16 @@ test-envs: $(UV)
 	$(UV) pip install -q --python .venv-envs -e '.[brax,playground,gymnax]' pytest jumanji pgx navix jaxmarl craftax
 	JAX_PLATFORMS=cpu .venv-envs/bin/python -m pytest -q --noconftest -p no:warnings tests/packages $(ARGS)
 
-# Compiles for an H100 and runs nothing, so it needs no GPU. It installs 4.5 GB, which is why CI leaves it out.
-test-gpu: $(UV)
-	$(UV) venv -q --allow-existing --python '$(NEWEST_PYTHON)' .venv-gpu
-	$(UV) pip install -q --upgrade --python .venv-gpu -e . pytest pytest-xdist 'jax[cuda13]'
+# These two compile for an H100 and run nothing, so they need no GPU. They install 4.5 GB, so CI leaves them out.
+test-gpu: gpu-compiler
 	JAX_PLATFORMS=cpu .venv-gpu/bin/python $(PYTEST) --noconftest tests/gpu $(ARGS)
+
+bench-kernels: gpu-compiler
+	JAX_PLATFORMS=cpu .venv-gpu/bin/python -m benchmarks.kernels
+
+gpu-compiler: $(UV)
+	$(UV) venv -q --allow-existing --python '$(NEWEST_PYTHON)' .venv-gpu
+	$(UV) pip install -q --upgrade --python .venv-gpu -e . pytest pytest-xdist flashbax 'jax[cuda13]'
 
 # The README's example, outside the checkout, with only the wheel and what it requires.
 test-wheel: $(UV)
@@ -72,8 +77,10 @@ test-wheel: $(UV)
 	$(UV) pip install -q --python .venv-wheel dist/*.whl
 	awk '/^```python/ {on = 1; next} on && /^```/ {exit} on' README.md | (cd / && '$(CURDIR)/.venv-wheel/bin/python' -)
 
+# Without ARGS it also counts the H100's kernels, on Linux, where that compiler installs.
 bench: .venv/examples.stamp .venv/bench.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
+	$(if $(ARGS),,$(if $(filter Linux,$(shell uname)),$(MAKE) bench-kernels))
 
 # gymnax runs on the newest JAX, though its pins forbid it, so it comes without them; it imports seaborn.
 bench-newest: $(UV)

@@ -6,7 +6,7 @@ import platform
 
 import jax
 
-from benchmarks import agent, composed, filling, loops, lowered, memory, replay, returns, scaling
+from benchmarks import agent, composed, filling, loops, memory, replay, returns, scaling
 
 SECTIONS = [
     replay.workloads,
@@ -19,7 +19,6 @@ SECTIONS = [
     loops.python_loop,
     loops.prefetch,
     filling.fill,
-    lowered.accelerator,
     memory.checkpoint,
     scaling.scaling,
 ]

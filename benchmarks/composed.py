@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flashbax.buffers.mixer import make_mixer
 
 import jaxreplay as jxr
+from benchmarks.network import initial_weights, learn
 from benchmarks.timing import Scanned, micros, print_table, race, ratio
 from benchmarks.workloads import STEPS, Workload, example, fill, make_buffer, make_steps
 
@@ -21,16 +22,12 @@ W = Workload()
 def with_network(step, state):
     """The step, and then one update of a 32 x 16 layer on its batch."""
 
-    def loss(weights, data):
-        values, next_values = (jnp.tanh(obs.reshape(-1, 32) @ weights).sum(-1) for obs in (data.obs, data.next_obs))
-        return jnp.mean((data.reward.ravel() + jax.lax.stop_gradient(next_values) - values) ** 2)
-
     def both(carry, inputs):
         state, batch = step(carry[0], inputs)
         data = batch.data if isinstance(batch, jxr.Batch) else batch.experience
-        return (state, carry[1] - 1e-9 * jax.grad(loss)(carry[1], data)), batch
+        return (state, learn(carry[1], data.obs, data.reward, data.next_obs)[0]), batch
 
-    return both, (state, jnp.full((32, 16), 1e-3))
+    return both, (state, initial_weights())
 
 
 def compare(ours, other, steps, rounds: int, heading: str, better: bool) -> dict:

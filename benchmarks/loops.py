@@ -4,15 +4,14 @@ import dataclasses
 import time
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as jxr
-from benchmarks import on_cpprb
+from benchmarks import network, on_cpprb
 from benchmarks.timing import called, micros, print_table, race, ratio
 from benchmarks.workloads import ALPHA, BETA, EPSILON, STEPS, Workload, example, fill, make_buffer, make_steps
 
-ATARI = Workload(True, (84, 84), "uint8", 2**15, envs=1, batch=256, stack=4)
+ATARI = Workload(True, (84, 84), "uint8", 2**15, envs=1, batch=256, stack=4, compact=True)
 LOOPS = {
     "1 environment, uniform": Workload(envs=1),
     "16 environments, prioritized": Workload(prioritized=True, envs=16),
@@ -21,17 +20,7 @@ LOOPS = {
 }
 
 
-@jax.jit
-def learn(weights, obs, reward, next_obs):
-    """One update of a 32 x 16 layer on the last 32 numbers of each observation, and its TD errors."""
-    obs, next_obs = (x.reshape(len(x), -1)[:, -32:].astype(jnp.float32) / 256 for x in (obs, next_obs))
-
-    def loss(weights):
-        errors = reward.ravel() + 0.99 * jax.lax.stop_gradient(next_obs @ weights).max(1) - (obs @ weights)[:, 0]
-        return jnp.mean(errors**2), errors
-
-    grads, errors = jax.grad(loss, has_aux=True)(weights)
-    return weights - 1e-4 * grads, errors
+learn = jax.jit(network.learn)
 
 
 def full_replay(w: Workload) -> jxr.Stateful:
@@ -42,7 +31,7 @@ def full_replay(w: Workload) -> jxr.Stateful:
 
 def ours(w: Workload):
     """The whole loop, and the same with only its adds."""
-    replay, steps, weights = full_replay(w), on_cpprb.host_steps(w), jnp.zeros((32, 16))
+    replay, steps, weights = full_replay(w), on_cpprb.host_steps(w), network.initial_weights()
 
     def add(step):
         replay.add(jxr.Transition(**step, truncated=None))
@@ -83,7 +72,7 @@ def with_stacks(w: Workload):
 
 def theirs(w: Workload):
     peer, steps = with_stacks(w) if w.stack > 1 else (on_cpprb.make_cpprb(w), on_cpprb.host_steps(w))
-    weights, options = jnp.zeros((32, 16)), {"beta": BETA} if w.prioritized else {}
+    weights, options = network.initial_weights(), {"beta": BETA} if w.prioritized else {}
     bulk = {name: np.concatenate([step[name] for step in steps]) for name in steps[0]}
     for _ in range(w.rows // STEPS + 1):
         peer.add(**bulk)

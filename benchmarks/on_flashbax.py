@@ -6,7 +6,8 @@ import flashbax
 import jax
 import jax.numpy as jnp
 
-from benchmarks.workloads import ALPHA, BETA, EPSILON, GAMMA, Workload, example, fill, td_errors
+from benchmarks.network import initial_weights, learn
+from benchmarks.workloads import ALPHA, BETA, EPSILON, GAMMA, Workload, example, fill
 
 
 def make_flashbax(w: Workload, span: int):
@@ -24,8 +25,8 @@ def make_flashbax(w: Workload, span: int):
         return flashbax.make_trajectory_buffer(**settings)
 
 
-def flashbax_step(w: Workload, *, keep_next_obs: bool):
-    """A step of add, sample, glue and update, and a full state for it.
+def flashbax_step(w: Workload, *, keep_next_obs: bool, learner=learn):
+    """The step of `workloads.ours`, with glue for the same batch.
 
     Without `keep_next_obs` the successor is the next step's `obs`, as flashbax's own flat buffer has it.
     That stores half as much, and is wrong at a truncation.
@@ -37,18 +38,19 @@ def flashbax_step(w: Workload, *, keep_next_obs: bool):
     def extend(state, steps):
         return buffer.add(state, {name: getattr(steps, name).swapaxes(0, 1) for name in fields})
 
-    def step(state, inputs):
-        state = extend(state, jax.tree.map(lambda leaf: leaf[None], inputs[0]))
+    def step(carry, inputs):
+        state = extend(carry[0], jax.tree.map(lambda leaf: leaf[None], inputs[0]))
         sample = buffer.sample(state, inputs[1])
         batch = (sequences if w.length else transitions)(w, sample.experience)
         if w.prioritized:
             batch |= {"ids": sample.indices, "weights": weights(sample.probabilities)}
-            errors = td_errors(batch["obs"], batch["reward"], batch["next_obs"])
+        layer, errors = learner(carry[1], batch["obs"], batch["reward"], batch["next_obs"], batch.get("weights", 1.0))
+        if w.prioritized:
             state = buffer.set_priorities(state, sample.indices, jnp.abs(errors) + EPSILON)
-        return state, batch
+        return (state, layer), batch
 
     state = buffer.init({name: getattr(example(w), name) for name in fields})
-    return step, fill(extend, jax.tree.map(lambda leaf: jnp.array(leaf, leaf.dtype), state), w)
+    return step, (fill(extend, jax.tree.map(lambda leaf: jnp.array(leaf, leaf.dtype), state), w), initial_weights())
 
 
 def weights(probabilities, beta=BETA):

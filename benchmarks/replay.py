@@ -6,8 +6,6 @@ import functools
 import jax
 
 import jaxreplay as jxr
-from benchmarks import on_cpprb
-from benchmarks.floor import floor_step
 from benchmarks.on_flashbax import flashbax_step
 from benchmarks.timing import Scanned, called, micros, print_table, race, ratio
 from benchmarks.workloads import STEPS, WORKLOADS, Workload, example, make_buffer, make_steps, ours
@@ -15,22 +13,18 @@ from benchmarks.workloads import STEPS, WORKLOADS, Workload, example, make_buffe
 
 def compare(name: str, w: Workload, rounds: int) -> dict:
     steps = make_steps(w, STEPS)
-    contenders = {"ours": Scanned(*ours(w), steps), "floor": Scanned(*floor_step(w), steps)}
-    glues = {"successor": False} | ({"pairs": True} if w.stack == 1 else {})
+    contenders = {"ours": Scanned(*ours(w), steps)}
+    glues = {"successor": False} | ({} if w.compact else {"pairs": True})
     contenders |= {glue: Scanned(*flashbax_step(w, keep_next_obs=keep), steps) for glue, keep in glues.items()}
-    if on_cpprb.INSTALLED and w.n_step == 1 and not w.length:
-        contenders["cpprb"] = on_cpprb.cpprb_contender(w)
     times = race(contenders, rounds)
     best = min(glues, key=lambda glue: micros(times[glue]))
-    us, them = contenders["ours"], contenders[best]
+    us, them, least = contenders["ours"], contenders[best], contenders["successor"].state_bytes
     return {
         "workload": name,
         "µs": f"{micros(times['ours']):.0f}",
         "flashbax µs": f"{micros(times[best]):.0f}",
         "against flashbax": f"{ratio(times[best], times['ours']):.2f}x",
-        "against cpprb": f"{ratio(times['cpprb'], times['ours']):.1f}x" if "cpprb" in times else "",
-        "over the floor": f"{ratio(times['ours'], times['floor']):.2f}x",
-        "bytes a step (flashbax)": f"{us.state_bytes / w.capacity:.0f} ({them.state_bytes / w.capacity:.0f})",
+        "bytes a step (flashbax)": f"{us.state_bytes / w.capacity:.0f} ({least / w.capacity:.0f})",
         "scratch kB (flashbax)": f"{us.scratch_bytes / 1e3:.0f} ({them.scratch_bytes / 1e3:.0f})",
         "compile s (flashbax)": f"{us.compile_seconds:.1f} ({them.compile_seconds:.1f})",
     }
@@ -54,7 +48,7 @@ def option_steps(capacity: int):
         "uniform": lambda: ours(w),
         "`replace=False`": lambda: ours(w, uniform, sampling(replace=False)),
         "`recent=32`": lambda: ours(w, uniform, sampling(recent=32)),
-        "`size` after each add": lambda: (lambda s, x: (s := uniform.add(s, x[0]), uniform.size(s)), ours(w)[1]),
+        "`size` after each add": lambda: (lambda s, x: (s := uniform.add(s, x[0]), uniform.size(s)), ours(w)[1][0]),
         "prioritized": lambda: ours(p),
         '`max_over="buffer"`': lambda: ours(p, make_buffer(p, max_over="buffer")),
         "prioritized padded sequences": lambda: ours(dataclasses.replace(w, batch=32), padded),

@@ -1,4 +1,6 @@
-"""GAE beside rlax, and beside one pass over its arrays."""
+"""GAE's advantages and targets, beside the same from `rlax.lambda_returns`."""
+
+import functools
 
 import jax
 import numpy as np
@@ -8,39 +10,47 @@ import jaxreplay as jxr
 from benchmarks.timing import called, micros, print_table, race, ratio
 
 GAMMA, LAMBDA = 0.99, 0.95
+CASES = [
+    ("time-major", (128, 4096)),
+    ("time-major", (1024, 1024)),
+    ("time-major", (2048, 8)),
+    ("batch-major", (256, 64)),
+    ("batch-major", (1024, 1024)),
+    ("vmap", (4096, 128)),
+]
 
 
-@jax.jit
-def ours(rewards, values, next_values, terminated, truncated):
+def ours(rewards, values, next_values, terminated, truncated, *, time_axis):
     flags = {"terminated": terminated, "truncated": truncated}
-    return jxr.gae(rewards, values, next_values, **flags, gamma=GAMMA, lam=LAMBDA, time_axis=0).advantages
+    estimate = jxr.gae(rewards, values, next_values, **flags, gamma=GAMMA, lam=LAMBDA, time_axis=time_axis)
+    return estimate.targets, estimate.advantages
 
 
-@jax.jit
-def theirs(rewards, values, terminated):
-    """rlax reads T + 1 values and knows no truncation, so it has two arrays fewer to read."""
-    estimate = jax.vmap(rlax.truncated_generalized_advantage_estimation, (1, 1, None, 1), 1)
-    return estimate(rewards, GAMMA * ~terminated, LAMBDA, values)
+def theirs(rewards, values, next_values, terminated, truncated, *, time_axis):
+    """rlax knows no truncation, so it has one array fewer to read."""
+    batch = 1 - time_axis
+    returns = jax.vmap(rlax.lambda_returns, (batch, batch, batch, None), batch)
+    targets = returns(rewards, GAMMA * ~terminated, next_values, LAMBDA)
+    return targets, targets - values
 
 
-@jax.jit
-def one_pass(rewards, values, next_values, terminated, truncated):
-    return rewards + next_values * (terminated | truncated) - values
+def contenders(form: str, shape: tuple[int, int]) -> dict:
+    rng, time_axis = np.random.default_rng(0), int(form != "time-major")
+    data = jax.device_put((*rng.standard_normal((3, *shape), np.float32), *(rng.random((2, *shape)) < 0.01)))
+    mine, peer = (functools.partial(function, time_axis=time_axis) for function in (ours, theirs))
+    if form == "vmap":
+        mine = jax.vmap(functools.partial(ours, time_axis=0))
+    return {"ours": called(jax.jit(mine), *data), "rlax": called(jax.jit(peer), *data)}
 
 
 def gae(rounds: int) -> None:
-    def row(shape):
-        rng = np.random.default_rng(0)
-        rewards, values = rng.standard_normal((2, shape[0] + 1, shape[1]), np.float32)
-        data = jax.device_put((rewards[:-1], values[:-1], values[1:], *(rng.random((2, *shape)) < 0.01)))
-        peer = called(theirs, data[0], jax.device_put(values), data[3])
-        times = race({"ours": called(ours, *data), "rlax": peer, "floor": called(one_pass, *data)}, rounds)
+    def row(form, shape):
+        times = race(contenders(form, shape), rounds)
         return {
-            "T x B": "{} x {}".format(*shape),
+            "arrays": "{}, {} x {}".format(form, *shape),
             "µs": f"{micros(times['ours']):.0f}",
             "rlax µs": f"{micros(times['rlax']):.0f}",
             "against rlax": f"{ratio(times['rlax'], times['ours']):.2f}x",
-            "over the floor": f"{ratio(times['ours'], times['floor']):.2f}x",
         }
 
-    print_table("GAE advantages", map(row, [(128, 4096), (1024, 1024), (2048, 8)]))
+    print_table("GAE with targets", (row(*case) for case in CASES))

@@ -3,10 +3,10 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as jxr
+from benchmarks.network import initial_weights, learn
 
 GAMMA, ALPHA, BETA, EPSILON = 0.99, 0.6, 0.4, 1e-6
 STEPS = 64  # in one compiled call
@@ -22,7 +22,8 @@ class Workload:
     envs: int = 64
     batch: int = 256
     n_step: int = 1
-    stack: int = 1  # above 1, also compact
+    stack: int = 1
+    compact: bool = False
     length: int | None = None  # of sequences
     peer_device: str | None = None  # that flashbax is told it runs on; by default the real one
 
@@ -33,9 +34,11 @@ class Workload:
 
 WORKLOADS = {
     "uniform": Workload(),
+    "uniform, compact": Workload(compact=True),
+    "uniform, 4,096 environments": Workload(envs=4096, batch=1024),
     "prioritized": Workload(prioritized=True),
-    "prioritized n-step": Workload(prioritized=True, n_step=3),
-    "Rainbow, compact": Workload(True, (84, 84), "uint8", 2**16, envs=8, batch=32, n_step=3, stack=4),
+    "prioritized 3-step": Workload(prioritized=True, n_step=3),
+    "Rainbow, compact": Workload(True, (84, 84), "uint8", 2**16, envs=8, batch=32, n_step=3, stack=4, compact=True),
     "sequences, uniform": Workload(length=64, batch=32),
     "sequences, prioritized": Workload(prioritized=True, length=64, batch=32),
 }
@@ -61,17 +64,9 @@ def fill(extend, state, w: Workload):
     return state
 
 
-def td_errors(obs, reward, next_obs):
-    """A stand-in for a learner: one number for each row that depends on its data."""
-    obs, reward, next_obs = (
-        x[(slice(None), *[-1] * (x.ndim - 1))].astype(jnp.float32) for x in (obs, reward, next_obs)
-    )
-    return reward + (next_obs - obs) / 256
-
-
 def make_buffer(w: Workload, **sampler_settings) -> jxr.Buffer:
     sampler = jxr.Prioritized(ALPHA, BETA, EPSILON, **sampler_settings) if w.prioritized else jxr.Uniform()
-    shared = {"num_envs": w.envs, "frame_stack": w.stack, "compact": w.stack > 1, "sampler": sampler}
+    shared = {"num_envs": w.envs, "frame_stack": w.stack, "compact": w.compact, "sampler": sampler}
     if w.length:
         return jxr.SequenceBuffer(w.capacity, w.length, boundary="cross", **shared)
     return jxr.TransitionBuffer(w.capacity, n_step=w.n_step, gamma=GAMMA, **shared)
@@ -81,15 +76,16 @@ def example(w: Workload) -> jxr.Transition:
     return jax.tree.map(lambda leaf: leaf[0, 0], make_steps(w, 1))
 
 
-def ours(w: Workload, buffer=None, sample=None):
-    """A step of add, sample and update, and a full state for it."""
+def ours(w: Workload, buffer=None, sample=None, learner=learn):
+    """A step that adds, samples, learns and updates priorities, and a full state and the weights for it."""
     buffer = buffer or make_buffer(w)
     sample = sample or (lambda state, key: buffer.sample(state, key, w.batch))
 
-    def step(state, inputs):
-        state = buffer.add(state, inputs[0])
+    def step(carry, inputs):
+        state = buffer.add(carry[0], inputs[0])
         batch = sample(state, inputs[1])
-        errors = td_errors(batch.data.obs, batch.data.reward, batch.data.next_obs)
-        return buffer.update_priorities(state, batch.ids, errors), batch
+        importance = batch.weights if w.prioritized else 1.0
+        weights, errors = learner(carry[1], batch.data.obs, batch.data.reward, batch.data.next_obs, importance)
+        return (buffer.update_priorities(state, batch.ids, errors), weights), batch
 
-    return step, fill(buffer.extend, buffer.init(example(w)), w)
+    return step, (fill(buffer.extend, buffer.init(example(w)), w), initial_weights())

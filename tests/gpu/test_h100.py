@@ -1,17 +1,11 @@
 """Steps are in place on an H100, by its real compiler. Nothing runs, so this needs no GPU: see `make test-gpu`."""
 
-import mmap
-import re
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
-import jax_plugins.xla_cuda13 as plugin
 import pytest
-from jax.experimental import topologies
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxreplay as jxr
+from benchmarks.h100 import on_h100
 from tests.buffers.whole_step import arguments, every_buffer, looped
 
 MOST_SCRATCH = 16e6  # bytes
@@ -31,18 +25,6 @@ KINDS = [
 ]
 
 
-@pytest.fixture(scope="module")
-def on_h100():
-    """A function that puts abstract arguments on that card, whose description is embedded in JAX's plugin."""
-    jax.devices()  # registers the plugin
-    with (Path(plugin.__file__).parent / "xla_cuda_plugin.so").open("rb") as file:
-        library = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    card = re.search(rb'gpu_device_info \{[^\0]*"NVIDIA H100 80GB HBM3"[^\0]*', library)[0].decode()
-    devices = topologies.get_topology_desc("h100", "cuda", target_config=card, topology="1x1x1").devices
-    sharding = NamedSharding(Mesh(devices, "device"), PartitionSpec())
-    return lambda tree: jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
-
-
 def scratch(step, args):
     """Beside temporary arrays, any part of the new state that does not take the old one's memory."""
     memory = jax.jit(step, donate_argnums=0).lower(*args).compile().memory_analysis()
@@ -52,7 +34,7 @@ def scratch(step, args):
 
 @SEEDS
 @pytest.mark.parametrize("name", every_buffer(CAPACITY))
-def test_every_buffer_and_call(name, seeds, on_h100):
+def test_every_buffer_and_call(name, seeds):
     buffer, obs = every_buffer(CAPACITY)[name], [jax.ShapeDtypeStruct(*kind) for kind in KINDS[:6]]
     assert scratch(looped(buffer, seeds), on_h100(arguments(buffer, obs, seeds))) < MOST_SCRATCH
 
@@ -60,13 +42,13 @@ def test_every_buffer_and_call(name, seeds, on_h100):
 @SEEDS
 @pytest.mark.parametrize(("shape", "dtype"), KINDS, ids=str)
 @pytest.mark.parametrize("name", ["uniform", "rainbow"])
-def test_every_width_and_dtype(name, shape, dtype, seeds, on_h100):
+def test_every_width_and_dtype(name, shape, dtype, seeds):
     obs = jax.ShapeDtypeStruct(shape, dtype)
     buffer = every_buffer(2**26 if obs.size < 4 else 2**20 if obs.size > 1000 else 2**22)[name]
     assert scratch(looped(buffer, seeds), on_h100(arguments(buffer, obs, seeds))) < MOST_SCRATCH
 
 
-def test_a_copy_is_seen_there_also_by_check_in_place(on_h100):
+def test_a_copy_is_seen_there_also_by_check_in_place():
     buffer = every_buffer(CAPACITY)["rainbow"]
     args = on_h100(arguments(buffer, jax.ShapeDtypeStruct((32,), "float32")))
     jxr.check_in_place(looped(buffer), *args)

@@ -1,0 +1,40 @@
+"""How many kernels a step launches on an H100, where launches are most of its cost. It is a count, and no timing."""
+
+import dataclasses
+from unittest import mock
+
+import jax
+
+from benchmarks import h100
+from benchmarks.network import no_network
+from benchmarks.on_flashbax import flashbax_step
+from benchmarks.timing import print_table
+from benchmarks.workloads import WORKLOADS, make_steps, ours
+
+
+def optimized(make_step, w) -> str:
+    """One step with a donated state, as the H100's compiler leaves it."""
+    built = []
+
+    def abstract_state():
+        built.extend(make_step(w, learner=no_network))
+        return built[1]
+
+    state = jax.eval_shape(abstract_state)
+    inputs = jax.tree.map(lambda leaf: leaf[0], make_steps(w, 1)), jax.random.key(0)
+    return jax.jit(built[0], donate_argnums=0).lower(*h100.on_h100((state, inputs))).compile().as_text()
+
+
+def flashbax_on_gpu(w, learner):
+    """flashbax takes its form for a CPU unless it believes that there is a GPU."""
+    with mock.patch("flashbax.buffers.prioritised_trajectory_buffer.validate_device", return_value=True):
+        return flashbax_step(dataclasses.replace(w, peer_device="gpu"), keep_next_obs=False, learner=learner)
+
+
+def row(name: str) -> dict:
+    makers = {"ours": ours, "flashbax": flashbax_on_gpu}
+    return {"workload": name} | {k: h100.count_kernels(optimized(m, WORKLOADS[name])) for k, m in makers.items()}
+
+
+if __name__ == "__main__":
+    print_table(f"Kernels in a step for an H100, without a network, on jax {jax.__version__}", map(row, WORKLOADS))
