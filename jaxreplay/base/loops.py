@@ -56,7 +56,7 @@ def over_batch(function: Callable[..., PyTree], axes: int) -> Callable[..., PyTr
     return functools.reduce(lambda inner, _: jax.vmap(inner), range(axes), function)
 
 
-def read_first(read: Callable[[jax.Array], Result], index: jax.Array, inputs: PyTree) -> tuple[Result, jax.Array]:
+def read_first(read: Callable[[Carry], Result], index: Carry, inputs: PyTree) -> tuple[Result, Carry]:
     """Returns `read(index)`, and `index` again in a form that XLA cannot compute before that read.
 
     XLA copies an array when it cannot prove that a read of it precedes a write. It can for a write
@@ -72,10 +72,16 @@ def read_first(read: Callable[[jax.Array], Result], index: jax.Array, inputs: Py
         return jax.lax.cond(jax.lax.optimization_barrier(np.True_), taken, lambda: jax.tree.map(jnp.zeros_like, both))
 
     both = varying_like((read(index), index), inputs)
-    result: tuple[Result, jax.Array] = jax.lax.platform_dependent(
-        both, cpu=in_branch, default=jax.lax.optimization_barrier
-    )
+    result: tuple[Result, Carry] = jax.lax.platform_dependent(both, cpu=in_branch, default=jax.lax.optimization_barrier)
     return result
+
+
+def computed_once(tree: Carry) -> Carry:
+    """The same arrays, which a CPU would compute again inside each of their users. A GPU had better do so."""
+    once: Carry = jax.lax.platform_dependent(
+        tree, cpu=lambda tree: read_first(lambda _: (), tree, ())[1], default=lambda tree: tree
+    )
+    return once
 
 
 def finish_first(change: Callable[[Carry], Carry], carry: Carry) -> Carry:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxreplay.base.loops import computed_once
 from jaxreplay.base.settings import Scalar, check_count, check_size, compiled, is_concrete
 from jaxreplay.base.types import AxisName, Count, Shape
 from jaxreplay.buffers.batch import Batch, NotEnoughData
@@ -33,7 +34,7 @@ def draw(
 ) -> Chosen:
     ring = newest_only(state.offered, recent)
     enough = has_min_size(state, min_size) & (state.sampler.drawable(ring) >= (1 if replace else shape[-1]))
-    chances = state.sampler.chances(ring, state.sampler.draw(ring, key, shape, replace).only(enough))
+    chances = state.sampler.chances(ring, computed_once(state.sampler.draw(ring, key, shape, replace).only(enough)))
     return Chosen(assemble(ring, chances, beta, -1, axis_name), state.items.first_step(chances.place))
 
 
@@ -47,7 +48,8 @@ def assemble(ring: Ring, chances: Chances, beta: Scalar, axes: int | None = None
     """A batch whose weights are normalized over `axes` (None: all of them) and the shards of `axis_name`."""
     place, probabilities, logs, priorities = chances
     drawable = place.valid & (logs > -jnp.inf)
-    logs = jnp.where(drawable if logs.ndim else drawable.any(), logs, _NO_LOG)
+    if logs.ndim or axis_name is not None:
+        logs = jnp.where(drawable if logs.ndim else drawable.any(), logs, _NO_LOG)
     rarest = jnp.min(logs, axes, keepdims=True, initial=_NO_LOG) if logs.ndim else logs
     if axis_name is not None:
         rarest = jax.lax.pmin(rarest, axis_name)

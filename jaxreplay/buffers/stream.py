@@ -1,5 +1,6 @@
 """What the buffers of consecutive steps share."""
 
+import dataclasses
 import math
 
 import jax
@@ -172,6 +173,8 @@ class StreamBuffer(Buffer[BatchT], free=("frame_padding",)):
     def _init(self, *, spec: Static, layout: Layout) -> BufferState:
         ring = Ring.empty(*self._grid, lookback=self._stacking.lookback)
         limit = self._rule.length if self._rule.splits else None
+        reads_runs = self._rule.length > 1 or self.frame_stack > 1 or self.compact
+        layout = dataclasses.replace(layout, by_time=ring.num_envs > 1 and not reads_runs)
         return self._state_around(Steps.empty(ring, spec.tree(), layout, compact=self.compact, limit=limit), layout)
 
     def _check_stream(self, length_name: str, length: int) -> None:

@@ -26,6 +26,7 @@ class Change(NamedTuple):
     """What T steps did to the items on offer, by the `Candidates` of that write."""
 
     before: Ring  # of the items
+    after: Ring
     withdrawn: Place | None  # the oldest rows; None if each was replaced in its row by an offered one
     offered: Place  # [N, E], by candidate; the valid rows follow `before.head`
     time: jax.Array | None  # [N, E], at which of the T steps each was offered; None if T is 1
@@ -118,7 +119,7 @@ class Items(Node):
             starts, offered = starts.offer(first_step)
         time = time_of(candidates.last, mask) if len(mask) > 1 else None
         items = self.replace(phase=phase, pending=count_true(waits), starts=starts)
-        return items, Change(old, withdrawn, offered, time, started)
+        return items, Change(old, items.ring(after), withdrawn, offered, time, started)
 
     def clear(self) -> Self:
         starts = self.starts and self.starts.replace(ring=self.starts.ring.keeping(0))

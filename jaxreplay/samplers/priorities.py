@@ -2,7 +2,7 @@
 
 - A slot has mass only while its item is on offer.
 - `values` keeps what was given, so a priority reads back exactly; it is stale where none is on offer.
-- Each write assigns leaves first and repairs their ancestors last, once.
+- Each write sets `values`, then the leaves from those, and then their ancestors.
 """
 
 from typing import Self
@@ -19,7 +19,7 @@ from jaxreplay.base.types import PyTree, Shape
 from jaxreplay.items.offers import Change
 from jaxreplay.samplers.base import Chances, SamplerState
 from jaxreplay.samplers.strata import stratify
-from jaxreplay.samplers.tree import Tree, maximum, mean
+from jaxreplay.samplers.tree import FAN_OUT, Tree, maximum, mean
 from jaxreplay.storage.ring import Place, Ring
 
 _FLOAT = np.finfo(np.float32)
@@ -59,8 +59,9 @@ class Priorities(SamplerState):
             return self.masses.leaves(slot), self.values[slot]
 
         (mass, priority), row = read_first(read, place.row, (self, place))
-        # The root is a mean over 4^depth leaves. Their sum might overflow, so it is never formed.
-        leaves, root = 4.0**self.masses.depth, jnp.where(self.masses.root > 0, self.masses.root, 1)
+        # The root is a mean over FAN_OUT^depth leaves. Their sum might overflow, so it is never formed.
+        leaves, root = float(FAN_OUT**self.masses.depth), self.masses.root
+        root = jnp.where(root > 0, root, 1)
         log_probability = jnp.log(mass) - (jnp.log(root) + float(np.log(leaves)))
         return Chances(place._replace(row=row), mass / root / leaves, log_probability, priority)
 
@@ -79,25 +80,23 @@ class Priorities(SamplerState):
         ring, offered, withdrawn = change.before, change.offered, change.withdrawn
         given = jnp.full(change.started.shape, _ABSENT, jnp.float32) if priorities is None else _given(priorities)
         priority, largest = self._first_priorities(change, given)
-        state, runs = self, [(ring.head, len(offered.row))]
-        if withdrawn is not None:  # first, since an offered item may take a withdrawn one's slot
-            state = state._assign(ring.slot(withdrawn), withdrawn.valid, None)
+        changed, held, runs = offered, offered.valid, [(ring.head, len(offered.row))]
+        if withdrawn is not None:
+            changed = Place.joined(offered, withdrawn)
+            held = change.after.holds(changed)  # an offered item may take a withdrawn one's slot
             runs.append((ring.oldest, len(withdrawn.row)))
-        state = state.replace(
-            values=scatter(self.values, _index(ring, offered), priority),
-            waiting=_enqueue(self.waiting, given, change.started),
-        )
-        return state._assign(ring.slot(offered), offered.valid, priority)._repair(_cover(ring, runs), largest)
+        waiting = _enqueue(self.waiting, given, change.started)
+        state = self.replace(values=scatter(self.values, self._index(ring, offered), priority), waiting=waiting)
+        return state._into_trees(ring.slot(changed), changed.valid, held, _cover(ring, runs), largest)
 
     def update(self, ring: Ring, place: Place, priorities: jax.Array) -> Self:
         priority = _given(priorities)
         place = place.only(priority >= 0)
         # A GPU sets duplicate indices in no fixed order, but their maximum is the same in any.
-        index = _index(ring, place)
+        index, slot = self._index(ring, place), ring.slot(place)
         values = scatter(scatter(self.values, index, 0.0), index, priority, how="max")
-        winner, slot = read_first(lambda slot: values[slot], ring.slot(place), values)
         largest = jnp.maximum(self.max_priority, jnp.max(jnp.where(place.valid, priority, 0)))
-        return self.replace(values=values)._assign(slot, place.valid, winner)._repair([slot], largest)
+        return self.replace(values=values)._into_trees(slot, place.valid, True, [slot], largest)
 
     def clear(self) -> Self:
         return self.replace(
@@ -143,24 +142,25 @@ class Priorities(SamplerState):
     def _mass(self, priority: jax.Array) -> jax.Array:
         mass = jnp.minimum(priority + self.epsilon, _FLOAT.max) ** self.alpha
         # Any less could vanish from the means above it, and the item could never be drawn.
-        least = float(_FLOAT.tiny) * 4.0 ** (self.masses.depth + 1)
+        least = float(_FLOAT.tiny) * 4 * FAN_OUT**self.masses.depth
         return jnp.where((priority + self.epsilon > 0) | (mass > 0), jnp.clip(mass, least, _FLOAT.max), 0)
 
-    def _assign(self, slot: jax.Array, valid: jax.Array, priority: jax.Array | None) -> Self:
-        """Sets the leaves of items in the trees, or with None withdraws them. `_repair` must follow."""
-        mass, value = (0.0, _ABSENT) if priority is None else (self._mass(priority), priority)
-        maxima = self.maxima and self.maxima.assign(slot, valid, value)
-        return self.replace(masses=self.masses.assign(slot, valid, mass), maxima=maxima)
+    def _index(self, ring: Ring, place: Place) -> jax.Array:
+        """Into `values`, and past its end where a write is to be dropped."""
+        repaired = self.masses.repaired & (self.maxima is None or self.maxima.repaired)
+        return jnp.where(place.valid & repaired, ring.slot(place), ring.slots).astype(jnp.uint32)
 
-    def _repair(self, slots: list[jax.Array], largest_ever: jax.Array) -> Self:
-        maxima = self.maxima and self.maxima.repair(slots)
-        largest = largest_ever if maxima is None else jnp.where(maxima.root == _ABSENT, 1, maxima.root)
-        return self.replace(masses=self.masses.repair(slots), maxima=maxima, max_priority=largest)
-
-
-def _index(ring: Ring, place: Place) -> jax.Array:
-    """Into `values`, and past its end where a write is to be dropped."""
-    return jnp.where(place.valid, ring.slot(place), ring.slots).astype(jnp.uint32)
+    def _into_trees(
+        self, slot: jax.Array, valid: jax.Array, held: jax.Array | bool, cover: list[jax.Array], largest_ever: jax.Array
+    ) -> Self:
+        """Brings the valid slots' leaves up to date with `values`, or empties those not `held`, and repairs `cover`."""
+        priority = self.values.at[slot.astype(jnp.uint32)].get(mode="promise_in_bounds")
+        masses = self.masses.assign(slot, valid, jnp.where(held, self._mass(priority), 0)).repair(cover)
+        if self.maxima is None:
+            return self.replace(masses=masses, max_priority=largest_ever)
+        maxima = self.maxima.assign(slot, valid, jnp.where(held, priority, _ABSENT)).repair(cover)
+        largest = maxima.root
+        return self.replace(masses=masses, maxima=maxima, max_priority=jnp.where(largest == _ABSENT, 1, largest))
 
 
 def _given(priorities: jax.Array) -> jax.Array:
@@ -183,9 +183,9 @@ def _enqueue(waiting: jax.Array | None, priorities: jax.Array, started: jax.Arra
 def _cover(ring: Ring, runs: list[Run]) -> list[jax.Array]:
     """For `Tree.repair`, slots under every ancestor of some runs, fewer at each level until a node spans a run."""
     runs = [(start, min(length, ring.rows)) for start, length in runs]
-    longest, spans = max(length for _, length in runs), [4]
+    longest, spans = max(length for _, length in runs), [FAN_OUT]
     while spans[-1] < longest:
-        spans.append(4 * spans[-1])
+        spans.append(FAN_OUT * spans[-1])
     return [ring.envs[None] * ring.rows + _one_row_a_node(ring, runs, span) for span in spans]
 
 

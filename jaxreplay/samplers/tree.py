@@ -1,112 +1,96 @@
-"""A flat 4-ary tree over slots, whose nodes hold the mean or the maximum of their children.
+"""A 16-ary tree over slots, whose nodes hold the mean or the maximum of their children.
 
-The children of a level's node i are nodes 4i to 4i + 3 of the level below. Parents are recomputed from
+The children of a level's node i are nodes 16i to 16i + 15 of the level below. Parents are recomputed from
 their children, so they never drift. They hold means rather than sums, so they never overflow.
+
+Only the lower levels are stored, since each costs every write a scatter. A read derives the few nodes above them.
 """
 
-import itertools
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from jaxreplay.base.loops import repeat, repeat_briefly, varying_like
+from jaxreplay.base.loops import repeat, varying_like
 from jaxreplay.base.node import Node, static
 from jaxreplay.base.scatters import scatter
 
-Combine = Callable[[jax.Array], jax.Array]
+_BITS = 4
+FAN_OUT = 1 << _BITS
+_WIDEST_TOP = 5000  # the first level with no more nodes than this is the last that is stored: 16^3, and spare rows
+
+Family = Sequence[jax.Array]  # a node's children
+Combine = Callable[[Family], jax.Array]
+Walk = tuple[jax.Array, jax.Array, jax.Array]  # a node, and an interval as shares of its mass
 
 
-def mean(children: jax.Array) -> jax.Array:
-    a, b, c, d = jnp.unstack(children * 0.25, axis=-1)
-    return (a + b) + (c + d)
+def mean(children: Family) -> jax.Array:
+    return _in_pairs(jnp.add, _shares(children))[-1][0]
 
 
-def maximum(children: jax.Array) -> jax.Array:
-    a, b, c, d = jnp.unstack(children, axis=-1)
-    return jnp.maximum(jnp.maximum(a, b), jnp.maximum(c, d))
+def maximum(children: Family) -> jax.Array:
+    return _in_pairs(jnp.maximum, children)[-1][0]
 
 
 class Tree(Node):
-    nodes: jax.Array  # [n] float32: the levels end to end, each only as long as the slots need
-    root: jax.Array  # []; a read of the root in `nodes` that no write waits for would make XLA copy them
+    levels: tuple[jax.Array, ...]  # float32, from the leaves up, each padded to whole families
     slots: int = static()
-    padding: float = static()  # what a slot holds while it has no item
+    padding: float = static()  # what a slot holds while it has no item: no more than any that has one
     combine: Combine = static()
 
     @classmethod
     def empty(cls, slots: int, padding: float, combine: Combine) -> Self:
-        nodes, root = (jnp.full(shape, padding, jnp.float32) for shape in (_offsets(slots)[-1], ()))
-        return cls(nodes, root, slots, padding, combine)
+        levels = [jnp.full(_widths(slots)[0], padding, jnp.float32)]
+        while len(levels[-1]) > _WIDEST_TOP:
+            levels.append(jnp.full(_widths(slots)[len(levels)], padding, jnp.float32))
+        return cls(tuple(levels), slots, padding, combine)
 
     def grown_from(self, leaves: jax.Array) -> Self:
         """A tree of this kind over `[slots]` leaves, bit for bit as repairs would have left it."""
-        level, levels = leaves, []
-        for width in np.diff(_offsets(self.slots)).tolist():
-            levels.append(jnp.pad(level, (0, width - len(level)), constant_values=self.padding))
-            level = self.combine(levels[-1].reshape(width // 4, 4))
-        return self.replace(nodes=jnp.concatenate(levels), root=levels[-1][0])
+        levels = [self._padded(leaves)]
+        while len(levels[-1]) > _WIDEST_TOP:
+            levels.append(self._above(levels[-1]))
+        return self.replace(levels=tuple(levels))
 
     @property
     def depth(self) -> int:
-        return len(_offsets(self.slots)) - 2
+        return len(_widths(self.slots))
+
+    @property
+    def root(self) -> jax.Array:
+        return self.combine(jnp.unstack(self._all_levels()[-1]))
+
+    @property
+    def repaired(self) -> jax.Array:
+        """Always true. A write that uses it waits for the latest repair's reads, or XLA would copy what they read."""
+        return self.levels[-1][0] >= self.padding
 
     def cleared(self) -> Self:
-        return self.replace(nodes=jnp.full_like(self.nodes, self.padding), root=jnp.full_like(self.root, self.padding))
+        return self.replace(levels=tuple(jnp.full_like(level, self.padding) for level in self.levels))
 
     def leaves(self, slot: jax.Array) -> jax.Array:
-        return self.nodes.at[slot.astype(jnp.uint32)].get(mode="promise_in_bounds")
+        return self.levels[0].at[slot.astype(jnp.uint32)].get(mode="promise_in_bounds")
 
     def assign(self, slot: jax.Array, valid: jax.Array, values: jax.Array | float) -> Self:
         """Sets the valid leaves, equal slots to equal values. `repair` must follow."""
-        index = jnp.where(valid, slot, len(self.nodes)).astype(jnp.uint32)
-        return self.replace(nodes=scatter(self.nodes, index, values))
+        leaves, *upper = self.levels
+        index = jnp.where(valid & self.repaired, slot, len(leaves)).astype(jnp.uint32)
+        return self.replace(levels=(scatter(leaves, index, values), *upper))
 
     def repair(self, slots: list[jax.Array]) -> Self:
         """Recomputes ancestors: the parents of `slots[0]`, the grandparents of `slots[1]`, and so on.
 
         The last entry serves all higher levels. Naming a slot twice, or an unchanged one, is harmless.
         """
-        # A scatter of one element becomes an update that XLA fuses with the read, and then it copies the tree.
-        slots = [jnp.resize(slot.ravel(), (max(slot.size, 2),)).astype(jnp.uint32) for slot in slots[: self.depth]]
-        nodes, roots = jax.lax.platform_dependent(
-            varying_like(self.nodes, slots), slots, cpu=self._repair_by_level, default=self._repair_by_block
-        )
-        return self.replace(nodes=nodes, root=roots[0])
-
-    def _repair_by_level(self, nodes: jax.Array, slots: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        """The least work, for a CPU."""
-        offsets = jnp.array(_offsets(self.slots), jnp.uint32)
-
-        def lift(nodes: jax.Array, level: jax.Array, slot: jax.Array) -> tuple[jax.Array, jax.Array]:
-            parent = slot >> 2 * level + 2
-            values = self.combine(_runs(nodes, offsets[level] + 4 * parent, 4))
-            return scatter(nodes, offsets[level + 1] + parent, values), values
-
-        *lower, slot = slots
-        for level, some in enumerate(lower):
-            nodes, _ = lift(nodes, jnp.uint32(level), some)
-        start = nodes, jnp.zeros(slot.shape, jnp.float32)
-        return repeat(
-            self.depth - len(lower), lambda i, c: lift(c[0], i.astype(jnp.uint32) + len(lower), slot), start, slot
-        )
-
-    def _repair_by_block(self, nodes: jax.Array, slots: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        """The fewest kernels, for an accelerator: no loop, and three levels from each gather."""
-        offsets = [np.uint32(offset) for offset in _offsets(self.slots)]
-        for level in range(0, self.depth, 3):
-            span = min(3, self.depth - level)
-            top = slots[min(level + span, len(slots)) - 1] >> 2 * (level + span)
-            values, writes = _runs(nodes, offsets[level] + 4**span * top, 4**span), []
-            for above in range(level + 1, level + span + 1):
-                values = self.combine(values.reshape(len(top), -1, 4))
-                within = np.arange(values.shape[1], dtype=np.uint32)[None]
-                writes.append((offsets[above] + top[:, None] * values.shape[1] + within, values))
-            index, written = jax.lax.optimization_barrier([jnp.hstack(part) for part in zip(*writes, strict=True)])
-            nodes = scatter(nodes, index, written)
-        return nodes, jnp.resize(written[0, -1], slots[-1].shape)
+        levels = list(self.levels)
+        for level in range(1, len(levels)):
+            slot = slots[min(level, len(slots)) - 1]
+            # A scatter of one element becomes an update that XLA fuses with later reads, and then it copies the level.
+            node = jnp.resize(slot.ravel(), (max(slot.size, 2),)).astype(jnp.uint32) >> _BITS * level
+            levels[level] = scatter(levels[level], node, self.combine(jnp.unstack(_children(levels[level - 1], node))))
+        return self.replace(levels=tuple(levels))
 
     def descend(self, low: jax.Array, high: jax.Array, draws: jax.Array) -> jax.Array:
         """Draws a slot in proportion to its mass from between each `low` and `high`, as shares of all mass.
@@ -119,49 +103,84 @@ class Tree(Node):
             high: `[*B]`, in `[low, 1]`.
             draws: `[depth, *B]`, uniform in `[0, 1]`.
         """
-        offsets = jnp.array(_offsets(self.slots), jnp.uint32)
-        Walk = tuple[jax.Array, jax.Array, jax.Array]
+        levels = self._all_levels()[::-1]
 
-        def step(i: jax.Array, walk: Walk) -> Walk:
-            node, low, high = walk
-            a, b, c, d = jnp.unstack(_runs(self.nodes, offsets[self.depth - 1 - i] + 4 * node, 4) * 0.25, axis=-1)
-            total = (a + b) + (c + d)
-            low, high = low * total, high * total
-            target = low + draws[i] * (high - low)
-            right = (target >= a + b) & (c + d > 0)
-            before, a, b = jnp.where(right, a + b, 0), jnp.where(right, c, a), jnp.where(right, d, b)
-            second = (target >= before + a) & (b > 0)
-            before, mass = jnp.where(second, before + a, before), jnp.where(second, b, a)
-            mass = jnp.where(mass > 0, mass, 1)  # of a tree without any, whose draws are not used
-            node = 4 * node + 2 * right.astype(jnp.uint32) + second.astype(jnp.uint32)
-            return node, jnp.clip((low - before) / mass, 0, 1), jnp.clip((high - before) / mass, 0, 1)
+        def in_a_loop(walk: Walk) -> Walk:
+            gathers = [functools.partial(_by_element, level) for level in levels]  # whose results a CPU vectorizes
+            return repeat(self.depth, lambda i, w: _enter(jax.lax.switch(i, gathers, w[0]), w, draws[i]), walk, ())
 
-        start = jnp.zeros(low.shape, jnp.uint32), low, high
-        return repeat_briefly(self.depth, step, start, (self.nodes, draws))[0].astype(jnp.int32)
+        def unrolled(walk: Walk) -> Walk:
+            for i, level in enumerate(levels):
+                walk = _enter(_children(level, walk[0]), walk, draws[i])
+            return walk
 
+        start = varying_like((jnp.zeros(low.shape, jnp.uint32), low, high), (levels, draws))
+        slot: jax.Array = jax.lax.platform_dependent(start, cpu=in_a_loop, default=unrolled)[0]
+        return slot.astype(jnp.int32)
 
-def _offsets(slots: int) -> list[int]:
-    """Where each level starts, from the leaves to the root, and where the root's level ends.
+    def _all_levels(self) -> list[jax.Array]:
+        """From the leaves to the root's children."""
+        levels = list(self.levels)
+        while len(levels) < self.depth:
+            levels.append(jax.lax.optimization_barrier(self._above(levels[-1])))  # or each user derives it again
+        return levels
 
-    Each is padded to whole blocks of 64 nodes.
-    """
-    widths = [slots, -(-slots // 4)]
-    while widths[-1] > 1:
-        widths.append(-(-widths[-1] // 4))
-    return [0, *itertools.accumulate(-(-width // 64) * 64 for width in widths)]
+    def _above(self, level: jax.Array) -> jax.Array:
+        return self._padded(self.combine(jnp.unstack(level.reshape(-1, FAN_OUT), axis=1)))
+
+    def _padded(self, nodes: jax.Array) -> jax.Array:
+        return jnp.pad(nodes, (0, -len(nodes) % FAN_OUT), constant_values=self.padding)
 
 
-def _runs(nodes: jax.Array, first: jax.Array, width: int) -> jax.Array:
-    """`[..., width]`: the nodes from each `first` on. `nodes.reshape(-1, width)` would copy them all on a TPU."""
+def _enter(children: jax.Array, walk: Walk, draw: jax.Array) -> Walk:
+    """One level down, by halving a node's `[16, *B]` children until one is left."""
+    (node, low, high), (*halves, (total,)) = walk, _in_pairs(jnp.add, _shares(jnp.unstack(children)))
+    low, high, before = low * total, high * total, jnp.zeros_like(total)
+    target = low + draw * (high - low)
+    while halves:
+        first, second = halves.pop()
+        later = (target >= before + first) & (second > 0)
+        node, before = 2 * node + later.astype(jnp.uint32), jax.lax.select(later, before + first, before)
+        mass = jax.lax.select(later, second, first)
+        halves = [[jax.lax.select(later, b, a) for a, b in zip(x, x[len(x) // 2 :], strict=False)] for x in halves]
+    mass = jnp.where(mass > 0, mass, 1)  # of a tree without any, whose draws are not used
+    return node, jnp.clip((low - before) / mass, 0, 1), jnp.clip((high - before) / mass, 0, 1)
 
-    def by_slice(nodes: jax.Array, first: jax.Array) -> jax.Array:
-        axes = jax.lax.GatherDimensionNumbers(offset_dims=(first.ndim,), collapsed_slice_dims=(), start_index_map=(0,))
-        return jax.lax.gather(nodes, first[..., None], axes, (width,), mode="promise_in_bounds")
 
-    def by_element(nodes: jax.Array, first: jax.Array) -> jax.Array:
-        within = jax.lax.broadcasted_iota(jnp.uint32, (*first.shape, width), first.ndim)
-        return nodes.at[first[..., None] + within].get(mode="promise_in_bounds")
+def _shares(children: Family) -> Family:
+    return [child / FAN_OUT for child in children]
 
-    # Slices take less time on a CPU and fewer kernels on a GPU. On a TPU only the plain gather is known to be in place.
-    runs: jax.Array = jax.lax.platform_dependent(nodes, first, tpu=by_element, default=by_slice)
-    return runs
+
+def _in_pairs(join: Callable[[jax.Array, jax.Array], jax.Array], children: Family) -> list[Family]:
+    """The 16 children, their 8 pairs, and so on to the whole. Unlike a reduction, this rounds alike everywhere."""
+    groups = [children]
+    while len(groups[-1]) > 1:
+        groups.append(list(map(join, groups[-1][::2], groups[-1][1::2])))
+    return groups
+
+
+def _widths(slots: int) -> list[int]:
+    """Of each level, from the leaves to the root's children."""
+    families = -(-slots // FAN_OUT)
+    return [families * FAN_OUT, *(_widths(families) if families > 1 else [])]
+
+
+def _children(level: jax.Array, node: jax.Array) -> jax.Array:
+    """`[16, ...]`. On a TPU only the plain gather is known to be in place, and `level.reshape(-1, 16)` is a copy."""
+    children: jax.Array = jax.lax.platform_dependent(level, node, tpu=_by_element, default=_by_slice)
+    return children
+
+
+def _by_slice(level: jax.Array, node: jax.Array) -> jax.Array:
+    if len(level) == FAN_OUT:
+        return _by_element(level, node)
+    axes = jax.lax.GatherDimensionNumbers(offset_dims=(0,), collapsed_slice_dims=(), start_index_map=(0,))
+    return jax.lax.gather(level, FAN_OUT * node[..., None], axes, (FAN_OUT,), mode="promise_in_bounds")
+
+
+def _by_element(level: jax.Array, node: jax.Array) -> jax.Array:
+    shape = FAN_OUT, *node.shape
+    if len(level) == FAN_OUT:  # the root's children
+        return varying_like(jax.lax.broadcast_in_dim(level, shape, (0,)), node)
+    within = jax.lax.broadcasted_iota(jnp.uint32, shape, 0)
+    return level.at[FAN_OUT * node[None] + within].get(mode="promise_in_bounds")

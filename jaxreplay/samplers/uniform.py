@@ -6,7 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.loops import count_leading, read_first
+from jaxreplay.base.loops import count_leading
 from jaxreplay.base.settings import Scalar
 from jaxreplay.base.types import Shape
 from jaxreplay.samplers.base import Chances, Sampler, SamplerState
@@ -73,5 +73,4 @@ def _item_numbered(ring: Ring, number: jax.Array) -> Place:
     env = count_leading(lambda env: stops[env] <= number, ring.num_envs - 1, number, stops)
     from_head = jnp.minimum(number - stops[env], 0)  # negative, unless there are too few items
     row = ring.shift(ring.head[env], from_head)
-    _, row = read_first(lambda _: (), row, ())  # computed once, rather than in each of the batch's fields
-    return Place(row, env, jnp.broadcast_to(ring.size > 0, number.shape))
+    return Place(row, env, from_head < 0)

@@ -11,13 +11,18 @@ _LEAST_PADDED = 64
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Each environment's rows are adjacent, and a wide row is padded to a multiple of `lanes` elements."""
+    """A wide row is padded to a multiple of `lanes` elements.
+
+    Each environment's rows are adjacent, which suits reads of consecutive steps. With `by_time` the rows that
+    the environments write together are, which suits a write.
+    """
 
     lanes: int = 1
+    by_time: bool = False
 
     def index(self, place: Place, num_envs: int, rows: int) -> jax.Array:
         """The line of a table for each place: any one-to-one map onto `0 .. num_envs * rows - 1` would do."""
-        return place.env * rows + place.row
+        return place.row * num_envs + place.env if self.by_time else place.env * rows + place.row
 
     def width(self, elements: int) -> int:
         return elements if elements < _LEAST_PADDED else -(-elements // self.lanes) * self.lanes

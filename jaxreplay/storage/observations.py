@@ -91,8 +91,8 @@ class Frames(Node):
         fresh, newest = self._find_fresh(place.valid, obs, next_obs)
         ring, at_obs, at_next = self._append(place, fresh)
         # A frame after a step's own fresh `obs` is first in line only for the following step.
-        first_step = self.first_step.write(at_obs, place.row)
-        first_step = first_step.write(at_next, jnp.where(fresh, steps.shift(place.row, 1), place.row))
+        rows = jnp.concatenate([place.row, jnp.where(fresh, steps.shift(place.row, 1), place.row)])
+        first_step = self.first_step.write(Place.joined(at_obs, at_next), rows)
         ring, oldest_step = _oldest_whole_step(ring, first_step)
         frames = self.replace(
             ring=ring,
@@ -112,11 +112,8 @@ class Frames(Node):
 
     def read_next_stack(self, earlier: Place, last: Place) -> PyTree:
         """The `obs` of `earlier`, then the `next_obs` of `last`, joined along the places' last axis."""
-        parts = self.ring.moved(self._next_frame(earlier), -1), self._next_frame(last)
-        row, env, valid = (
-            jnp.concatenate(pair, -1) for pair in zip(*(jnp.broadcast_arrays(*part) for part in parts), strict=True)
-        )
-        return self.obs.read(Place(row, env, valid))
+        frames = self.ring.moved(self._next_frame(earlier), -1), self._next_frame(last)
+        return self.obs.read(Place.joined(*frames, axis=-1))
 
     def is_full(self, steps: Ring) -> jax.Array:
         return self.ring.count + self.room_per_step > self.ring.capacity

@@ -26,6 +26,11 @@ class Place(NamedTuple):
     env: jax.Array
     valid: jax.Array
 
+    @staticmethod
+    def joined(*places: "Place", axis: int = 0) -> "Place":
+        whole = (jnp.broadcast_arrays(*place) for place in places)
+        return Place(*(jnp.concatenate(parts, axis) for parts in zip(*whole, strict=True)))
+
     def only(self, keep: jax.Array) -> "Place":
         return self._replace(valid=self.valid & keep)
 
@@ -114,6 +119,9 @@ class Ring(Node):
         """How many rows lie between the oldest held row and `place`."""
         return self.shift(place.row, -self.oldest[place.env])
 
+    def holds(self, place: Place) -> jax.Array:
+        return self.rank_of(place) < self.count[place.env]
+
     def first(self, n: int) -> Place:
         """`[n, E]`: the oldest `n` rows, valid as far as they are held."""
         rank, env = jnp.indices((n, self.num_envs), jnp.int32)
@@ -157,7 +165,7 @@ class Ring(Node):
     def find(self, ids: jax.Array) -> Place:
         """Where the ids point: valid only where the very row that they named is still held."""
         place = self.at_slot((ids % np.uint32(self.slots)).astype(jnp.int32))
-        return place.only((self.ids(place) == ids) & (self.rank_of(place) < self.count[place.env]))
+        return place.only((self.ids(place) == ids) & self.holds(place))
 
     def records(self, name: str) -> dict[str, jax.Array]:
         return {f"{name}.{field}": getattr(self, field) for field in ("head", "count", "lap")}

@@ -78,15 +78,22 @@ class Steps(Node):
     def write(self, data: Transition, mask: jax.Array) -> tuple[Self, jax.Array]:
         """Appends the steps of `[T, E]` that `mask` selects, which must fit together. Also returns their ends."""
         ends = mask & (data.terminated | data.truncated)
-        positions, following = steps_since_end(self.position, mask, ends)
-        ring, place = self.ring.append(mask)
+        # The same mask. A GPU moves all cursors in one kernel if they share an operand; the barrier saves it copies.
+        tied = mask & (self.ring.head[None] >= 0)
+        positions, following = steps_since_end(self.position, tied, ends)
+        ring, place = self.ring.append(tied)
+        words = self._packed(Mark(positions, data.terminated, data.truncated))
+        ring, row, words, following = jax.lax.optimization_barrier(
+            (ring, place.row, words, self._below(MOST_SLOTS, following))
+        )
+        place = Place(row, place.env, mask)
         observations, ring = self.observations.write(ring, place, data.obs, data.next_obs)
         steps = self.replace(
             ring=ring,
             observations=observations,
             **{name: getattr(self, name).write(place, getattr(data, name)) for name in _FIELDS},
-            marks=self.marks.write(place, self._packed(Mark(positions, data.terminated, data.truncated))),
-            position=self._below(MOST_SLOTS, following),
+            marks=self.marks.write(place, words),
+            position=following,
             splits=self._count_splits(positions, mask),
         )
         return steps, ends

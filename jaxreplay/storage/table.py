@@ -11,6 +11,7 @@ from jaxreplay.base.node import Node, static
 from jaxreplay.base.scatters import scatter
 from jaxreplay.base.types import DType, PyTree, Shape
 from jaxreplay.storage.bits import from_bits, held_as, to_bits
+from jaxreplay.storage.caches import warmed
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import Place, Ring
 
@@ -73,8 +74,10 @@ class Table(Node):
         return self.replace(columns=scatter(self.columns, self.line(place), values, how="add"))
 
     def read(self, place: Place) -> PyTree:
-        # Without the barrier XLA redoes the index arithmetic for each element of each row.
-        line = jax.lax.optimization_barrier(self.line(place, otherwise=0))
+        line = self.line(place, otherwise=0)
+        if any(column.ndim > 1 for column in jax.tree.leaves(self.columns)):
+            line = line if _are_runs(place) else warmed(self.columns, line)
+            line = jax.lax.optimization_barrier(line)  # or XLA redoes the index arithmetic for each element of each row
 
         def take(column: jax.Array, spec: jax.ShapeDtypeStruct) -> jax.Array:
             bits, shape = column.at[line].get(mode="promise_in_bounds"), held_as(spec).shape
@@ -100,6 +103,11 @@ class Table(Node):
     @property
     def _past_the_end(self) -> int:
         return self.num_envs * self.rows + 1
+
+
+def _are_runs(place: Place) -> bool:
+    """Whether the last axis has many steps of one environment. They lie together, so a CPU fetches ahead by itself."""
+    return place.env.shape[-1:] == (1,) and place.row.shape[-1] >= 8
 
 
 class Held(NamedTuple):

@@ -60,7 +60,7 @@ def test_a_step_only_gathers_from_and_scatters_into_padded_tables(name, seeds):
 
 def test_a_reshape_of_the_tree_would_be_seen():
     state = jax.eval_shape(jxr.ItemBuffer(CAPACITY, sampler=jxr.Prioritized()).init, 0)
-    found = operations_on_large_arrays(jax.jit(lambda state: state.sampler.masses.nodes.reshape(-1, 4)[5]), state)
+    found = operations_on_large_arrays(jax.jit(lambda state: state.sampler.masses.levels[0].reshape(-1, 16)[5]), state)
     assert "reshape" in {operation for operation, _ in found}
 
 
