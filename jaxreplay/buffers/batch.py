@@ -11,22 +11,25 @@ from jaxreplay.base.types import Data
 
 
 class NotEnoughData(ValueError, RuntimeError):
-    """A concrete state holds too little for the call. Under a trace the rows are not `valid` instead."""
+    """Raised when a concrete state holds too little for a call. It is a `ValueError` and a `RuntimeError`.
+
+    Under a trace, as in `jit`, nothing is raised, and the batch's rows are not `valid` instead.
+    """
 
 
 class Batch(Generic[Data], Node):  # in this order, since older flax passes no subclass on to a later base
-    """Items read from a buffer. Every leaf starts with the batch's axes.
+    """Items read from a buffer. Every leaf starts with the batch's axes `[*B]`, usually `[batch_size]`.
 
-    `batch[i]`, `batch[a:b]` and, eagerly, `batch[batch.valid]` index every leaf. In an annotation,
-    `Batch[Step]` has its data in a `Step`.
+    `batch[i]`, `batch[a:b]` and, outside `jit`, `batch[batch.valid]` index every leaf and give another batch.
+    `batch.replace(data=...)` gives a changed copy. In an annotation, `Batch[Step]` has its data in a `Step`.
 
     Attributes:
-        data: The items, in the structure of the example given to `init`.
-        ids: Opaque integers that name the items for `update_priorities` and `get`.
-        probabilities: Of drawing the item in one draw.
-        weights: Importance weights, the largest being 1. Multiply each row's loss by its weight.
-        priorities: Absolute priorities, in the units they were given in; 1 under `Uniform`.
-        valid: False for a row that holds no item. Its id matches none and all else in it is zero.
+        data: The items, in the structure of the example given to `init`, with `[*B]` before each leaf's own axes.
+        ids: `[*B]` integers that name the items for `update_priorities` and `get`. Their values mean nothing else.
+        probabilities: `[*B]`, the probability that one draw gives the row's item.
+        weights: `[*B]`, the importance weights, of which the largest is 1. Multiply each row's loss by its weight.
+        priorities: `[*B]`, the items' priorities as they were given, without their signs. Under `Uniform` they are 1.
+        valid: `[*B]`, false for a row that holds no item. Its id matches none, and all else in it is zero.
     """
 
     data: Data

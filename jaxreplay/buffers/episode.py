@@ -26,11 +26,14 @@ from jaxreplay.states.kinds import BufferState
 
 
 class EpisodeBatch(SequenceBatch):
-    """Whole episodes, padded with zeros to `max_length`.
+    """A [`SequenceBatch`][jaxreplay.SequenceBatch] of whole episodes, with two more fields.
+
+    Each leaf of `data` is `[*B, max_length, ...]`, and is zero after the episode's last step. If a reward has axes of
+    its own, they follow those given below.
 
     Attributes:
-        returns: For each step, its return by the buffer's `gamma` and `horizon`; shaped like `data.reward`.
-        totals: For each episode, its undiscounted sum of rewards.
+        returns: `[*B, max_length]`, the return from each step on, by the buffer's `gamma` and `horizon`.
+        totals: `[*B]`, the undiscounted sum of each episode's rewards.
     """
 
     returns: jax.Array
@@ -38,12 +41,16 @@ class EpisodeBatch(SequenceBatch):
 
 
 class StepBatch(Batch[Transition]):
-    """Single steps of an `EpisodeBuffer`. `ids` and `priorities` are those of their episodes.
+    """A [`Batch`][jaxreplay.Batch] of single steps of an `EpisodeBuffer`, with three more fields.
+
+    Its `ids` and `priorities` are those of the steps' episodes. If a reward has axes of its own, `returns` and `totals`
+    have them too, after `[*B]`.
 
     Attributes:
-        returns: Each step's return by the buffer's `gamma` and `horizon`.
-        totals: The undiscounted sum of rewards of each step's episode.
-        offsets: Each step's place in the episode that its id names, for `read` and `overwrite`; 0 if it names none.
+        returns: `[*B]`, the return from each step on, by the buffer's `gamma` and `horizon`.
+        totals: `[*B]`, the undiscounted sum of the rewards of each step's episode.
+        offsets: `[*B]`, each step's place in the episode that its id names, for `read` and `overwrite`. It is 0 if the
+            id names none.
     """
 
     returns: jax.Array
@@ -53,31 +60,38 @@ class StepBatch(Batch[Transition]):
 
 @dataclasses.dataclass(frozen=True)
 class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
-    """Offers whole finished episodes. One that loses its first step is withdrawn.
+    """Stores steps and gives them back as whole episodes, with their returns.
+
+    It has all the methods of [`Buffer`][jaxreplay.Buffer], and its batches are
+    [`EpisodeBatch`][jaxreplay.EpisodeBatch]es. An episode can be sampled from when it ends until its first step is
+    evicted.
 
     Attributes:
-        capacity: Steps over all environments; each holds `ceil(capacity / num_envs)`.
-        max_length: The steps of the longest episode. One more raises `ValueError` when the state is
-            concrete. Under a trace the episode is split there as if truncated, its frame stacks
-            running on, and `summary` counts the split.
-        gamma: The discount of `returns`, from -1 to 1. It acts when reading, so it may change for an existing state.
-        horizon: How many rewards a return sums, or None for all. It too acts when reading.
-        num_envs: The size of the data's leading axis, or None for one environment and no such axis.
-        frame_stack: Above 1, single frames go in, and `obs` and `next_obs` come out as stacks of so many.
-        frame_padding: What stands in a stack for frames before the episode's start: "zeros", or with
-            "edge" its first frame. It acts when reading.
-        compact: Store an `obs` only if it is not the previous `next_obs`, which halves their memory.
-        sampler: `Uniform()` or `Prioritized(...)`.
+        capacity: How many steps it holds over all environments. Each environment gets `ceil(capacity / num_envs)`.
+        max_length: How many steps the longest episode has. Adding one more raises `ValueError` when the state is
+            concrete. Under a trace the episode is *split* there instead: it counts as truncated, its later steps make
+            another episode with the frame stacks running on, and `summary` counts the split.
+        gamma: The discount of `returns`, from -1 to 1. It is applied when reading, so it may change for an existing
+            state.
+        horizon: How many rewards a return sums at most, or None for all. It too is applied when reading.
+        num_envs: The size of the leading axis that `add` takes, or None for one environment and no such axis.
+        frame_stack: Above 1, you add single frames, and `obs` and `next_obs` come out as stacks of this many.
+        frame_padding: What stands in a stack for the frames before the episode's start. "zeros" gives zeros, and "edge"
+            repeats its first frame. It is applied when reading.
+        compact: If true, an `obs` is stored only if it is not the previous `next_obs`, which halves their memory.
+        sampler: How items are drawn, which is `Uniform()` or `Prioritized(...)`.
         min_size: How many episodes, not steps, `sample` needs.
 
     Examples:
-        >>> buffer = EpisodeBuffer(8, 4, gamma=0.5)
-        >>> state = buffer.init(Transition(0, 0, 0.0, 0, terminated=False, truncated=None))
-        >>> obs = jnp.arange(1, 6)
-        >>> state = buffer.extend(state, Transition(obs, obs, obs, obs + 1, terminated=obs == 3, truncated=None))
-        >>> episode = buffer.sample(state, jax.random.key(0), 1)[0]
-        >>> episode.returns.tolist(), float(episode.totals)
-        ([2.75, 3.5, 3.0, 0.0], 6.0)
+        The first episode pays 1, 2 and 4. The second has not ended, so it is never drawn:
+
+        >>> import jax, numpy as np, jaxreplay as jxr
+        >>> buffer, obs = jxr.EpisodeBuffer(8, 4, gamma=0.5), np.array([1, 2, 3, 11])
+        >>> steps = jxr.Transition(obs, 0 * obs, np.array([1, 2, 4, 8]), obs + 1, terminated=obs == 3, truncated=None)
+        >>> state = buffer.extend(buffer.init(jax.tree.map(lambda leaf: leaf[0], steps)), steps)
+        >>> batch = buffer.sample(state, jax.random.key(0), 1)
+        >>> batch.returns.tolist(), batch.totals.tolist()
+        ([[3.0, 4.0, 4.0, 0.0]], [7.0])
     """
 
     capacity: int
@@ -106,18 +120,30 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
         *,
         recent: Count | None = None,
     ) -> StepBatch:
-        """Draws single steps of the episodes on offer, uniformly whatever the sampler.
+        """Draws single steps of the finished episodes, with their returns. It is uniform, whatever the sampler.
 
-        Each row reads the rewards of its episode, so it costs `max_length` and no pass over the buffer.
+        Each row reads the rewards of its episode, so its cost grows with `max_length` and not with the capacity.
 
         Args:
             state: The buffer's state.
-            key: A PRNG key of either kind.
-            batch_size: The number of rows, or `(num_batches, batch_size)`.
-            recent: Draw only from each environment's newest `recent` steps of those episodes.
+            key: One PRNG key.
+            batch_size: The number of rows, or `(num_batches, batch_size)` for several batches at once.
+            recent: If given, only each environment's newest `recent` steps of those episodes are drawn from.
+
+        Returns:
+            A `StepBatch` whose leaves start with the axes `[batch_size]` or `[num_batches, batch_size]`.
 
         Raises:
             NotEnoughData: If a concrete state has fewer than `min_size` episodes, or none.
+
+        Examples:
+            >>> import jax, numpy as np, jaxreplay as jxr
+            >>> buffer, obs = jxr.EpisodeBuffer(8, 4, gamma=0.5), np.array([1, 2, 3, 11])
+            >>> steps = jxr.Transition(obs, 0 * obs, np.ones(4), obs + 1, terminated=obs == 3, truncated=None)
+            >>> state = buffer.extend(buffer.init(jax.tree.map(lambda leaf: leaf[0], steps)), steps)
+            >>> batch = buffer.sample_steps(state, jax.random.key(0), 2)
+            >>> batch.data.obs.shape, batch.returns.shape, batch.totals.tolist()
+            ((2,), (2,), [3.0, 3.0])
         """
         self._check(state)
         shape = choices.batch_shape(batch_size)
@@ -126,21 +152,27 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
         return self._sample_steps(state, key, recent, shape=shape)
 
     def history(self, state: BufferState) -> StepBatch:
-        """Every held step, unfinished episodes included, with single frames and one-step rewards.
+        """Reads every stored step as it was added, oldest first, unfinished episodes included.
 
-        The batch is `[rows]` or `[rows, num_envs]`, oldest first and valid rows first, and every valid
-        row has weight 1. Its id, probability and priority are those of its episode if that is on offer;
-        if not, the id matches no item and the other two are 0. Returns and totals are over the steps held.
+        Observations are single frames, rewards are those of one step, and every valid row has weight 1. A row has the
+        id, probability and priority of its episode if that is on offer. If not, its id matches no item and the other
+        two are 0. Returns and totals are summed over the steps that are stored.
+
+        Returns:
+            A `StepBatch` whose leaves start with the axes `[capacity]`, or `[ceil(capacity / num_envs), num_envs]` if
+                the buffer has `num_envs`. The rows after an environment's last step are not `valid`.
         """
         self._check(state)
         return self._history(state)
 
     def summary(self, state: BufferState) -> dict[str, jax.Array]:
-        """Figures of the episodes on offer, from one pass over the stored rewards.
+        """Sums up the episodes that can be sampled, in one pass over the stored rewards.
 
         Returns:
-            `episodes`, `steps`, `mean_total` and `mean_length`, all 0 with no episode, and `splits`:
-            how often an episode has run past `max_length` since `init` or `clear`.
+            A dict of arrays. `episodes` and `steps` count those episodes and their steps, `mean_length` is their mean
+                number of steps, and `mean_total` is their mean undiscounted sum of rewards. All four are 0 with no
+                episode. `splits` counts how often an episode has run past `max_length` since `init` or `clear`.
+                `mean_total` has the shape of one reward, and the others are scalars.
         """
         self._check(state)
         return _summary(state)

@@ -18,12 +18,14 @@ Tail = Literal["renormalize", "clip"]
 
 
 class Goals(Node):
-    """One goal for each id. Every leaf starts with the axes of the ids.
+    """What `sample_goals` returns, which is one goal for each id. `[*B]` is the shape of the ids.
 
     Attributes:
-        obs: The `next_obs` of a held step of the item's episode, with the buffer's frame stacks.
-        offsets: That step's, from the item's first. At 0, the item's first step reaches the goal.
-        valid: False for an id whose item has gone. All else in its row is zero.
+        obs: The `next_obs` of a stored step of the item's episode, with `[*B]` before each leaf's own axes. With
+            `frame_stack` it is a stack, as in a batch.
+        offsets: `[*B]`, how many steps after the item's first that step is. At 0, the item's first step reaches the
+            goal.
+        valid: `[*B]`, false for an id whose item has been evicted. All else in its row is zero.
     """
 
     obs: PyTree

@@ -23,19 +23,19 @@ from jaxreplay.writing import updates
 
 @dataclasses.dataclass(frozen=True)
 class ItemBuffer(Buffer[Batch]):
-    """The newest `capacity` entries of any pytree, with no notion of environments or time.
+    """Holds the newest `capacity` entries of any pytree, with no notion of environments or time.
 
-    `add` and `extend` both take one entry or any leading axes, in row-major order, and store those
-    whose `mask` is true.
+    It has all the methods of [`Buffer`][jaxreplay.Buffer]. Here `add` and `extend` are the same: each takes one entry,
+    or many along any leading axes, and stores those whose `mask` is true, in row-major order.
 
     Attributes:
         capacity: How many entries it holds.
-        sampler: `Uniform()` or `Prioritized(...)`.
+        sampler: How entries are drawn, which is `Uniform()` or `Prioritized(...)`.
         min_size: How many entries `sample` needs.
 
     Examples:
-        >>> import jax.numpy as jnp
-        >>> buffer = ItemBuffer(3)
+        >>> import jax.numpy as jnp, jaxreplay as jxr
+        >>> buffer = jxr.ItemBuffer(3)
         >>> state = buffer.add(buffer.init({"x": 0}), {"x": jnp.arange(8)})
         >>> buffer.get_all(state).data["x"].tolist()
         [5, 6, 7]
@@ -59,24 +59,31 @@ class ItemBuffer(Buffer[Batch]):
     @overload
     def init(self, example: Example) -> BufferState[Example]: ...
     def init(self, example: PyTree) -> BufferState:
-        """An empty state for entries like `example`: one without batch axes, or its `ShapeDtypeStruct`s."""
+        """Makes an empty state, with room for `capacity` entries like `example`.
+
+        Args:
+            example: One entry, which is any pytree of arrays without batch axes. Only the shapes and dtypes are used,
+                so its leaves may be `jax.ShapeDtypeStruct`s.
+        """
         return self._init(spec=Static.of(entry_spec(example)), layout=for_platform())
 
     def overwrite(
         self, state: BufferState[Data], ids: ArrayLike, data: PyTree, *, mask: ArrayLike | None = None
     ) -> BufferState[Data]:
-        """Replaces the entries that `ids` name, in place. Their ids and priorities stay as they are.
+        """Replaces the entries that `ids` name, and returns the new state. Their ids and priorities stay as they are.
 
-        An id whose entry has gone changes nothing. Where rows name one entry, the last wins whole.
+        An id whose entry has been evicted changes nothing. If several rows name one entry, the last wins whole.
 
         Args:
             state: The buffer's state.
-            ids: Of any shape `[*B]`.
-            data: Like the example, with leading axes `[*B]`. Any subtree that is None stays as it is.
-            mask: `[*B]`, false for rows to leave alone.
+            ids: The `ids` of a batch, of any shape `[*B]`.
+            data: A pytree like the example, whose leaves start with the axes `[*B]`. Any subtree that is None stays as
+                it is.
+            mask: Bools `[*B]`, false for the rows to leave alone.
 
         Examples:
-            >>> buffer = ItemBuffer(2)
+            >>> import jaxreplay as jxr
+            >>> buffer = jxr.ItemBuffer(2)
             >>> state = buffer.add(buffer.init({"x": 0, "value": 0.0}), {"x": 7, "value": 0.0})
             >>> ids = buffer.newest(state, 1).ids[0]
             >>> entry = buffer.get(buffer.overwrite(state, ids, {"x": None, "value": 0.5}), ids).data

@@ -9,19 +9,26 @@ from jaxreplay.base.validation import check_key, spec_of, validate
 
 
 def minibatches(key: jax.Array, data: PyTree, num_minibatches: int, *, keep_time: bool = False) -> PyTree:
-    """Shuffles leaves of `[T, E, ...]` alike into `[M, T * E / M, ...]`, ready for a `scan` over M.
+    """Shuffles the steps of a rollout and cuts them into minibatches, ready for a `scan` over the first axis.
 
     Args:
-        key: A PRNG key of either kind.
-        data: Any pytree, such as a `Batch` and its advantages.
-        num_minibatches: M. A remainder is an error, since it would be left out unseen.
-        keep_time: Shuffle whole environments into `[M, T, E / M, ...]`, for recurrent agents. Leaves may
-            then differ in T, so an initial recurrent state rides along as `h0[None]`.
+        key: One PRNG key.
+        data: Any pytree whose leaves are `[T, E, ...]` for `T` steps of `E` environments, such as a `Batch` and its
+            advantages. All leaves are shuffled alike.
+        num_minibatches: How many to make, `M`. It must divide `T * E`, or with `keep_time` `E`, so that no step is left
+            out unseen.
+        keep_time: If true, whole environments are shuffled and their steps stay in order, for recurrent agents. Leaves
+            may then differ in `T`, so an initial recurrent state rides along as `h0[None]`.
+
+    Returns:
+        The same pytree with leaves `[M, T * E / M, ...]`, or with `keep_time` `[M, T, E / M, ...]`.
 
     Examples:
-        >>> import jax.numpy as jnp
-        >>> rollout = {"obs": jnp.zeros((5, 4, 3)), "h0": jnp.zeros((4, 8))[None]}
-        >>> jax.tree.map(jnp.shape, minibatches(jax.random.key(0), rollout, 2, keep_time=True))
+        >>> import jax, numpy as np, jaxreplay as jxr
+        >>> rollout = {"obs": np.zeros((5, 4, 3)), "h0": np.zeros((4, 8))[None]}
+        >>> jxr.minibatches(jax.random.key(0), rollout["obs"], 2).shape
+        (2, 10, 3)
+        >>> jax.tree.map(np.shape, jxr.minibatches(jax.random.key(0), rollout, 2, keep_time=True))
         {'h0': (2, 1, 2, 8), 'obs': (2, 5, 2, 3)}
     """
     check_key(key)

@@ -30,16 +30,16 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
     It has no state: add to each buffer as usual, and pass their states as a tuple in the order of `buffers`.
 
     Attributes:
-        buffers: Sampling buffers whose batches have one structure. They may differ in capacity, `num_envs`,
-            `n_step`, `compact` and sampler.
-        shares: One number for each buffer, at least 0. Only their ratios count. They fix shapes, so they
-            cannot be traced.
+        buffers: Sampling buffers whose batches have one structure. They may differ in capacity, `num_envs`, `n_step`,
+            `compact` and sampler.
+        shares: One number for each buffer, at least 0. Only their ratios count. They fix shapes, so they cannot be
+            traced.
 
     Examples:
-        >>> import jaxreplay as jxr
+        >>> import jax, jaxreplay as jxr
         >>> buffer = jxr.ItemBuffer(8)
         >>> states = buffer.add(buffer.init(0), 1), buffer.add(buffer.init(0), 2)
-        >>> sorted(Mixture([buffer, buffer], [1, 3]).sample(states, jax.random.key(0), 4).data.tolist())
+        >>> sorted(jxr.Mixture([buffer, buffer], [1, 3]).sample(states, jax.random.key(0), 4).data.tolist())
         [1, 2, 2, 2]
     """
 
@@ -69,15 +69,26 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
         beta: Scalar | None = None,
         axis_name: AxisName = None,
     ) -> BatchT:
-        """Draws batches that each hold exactly the shares, in shuffled order. The arguments are a buffer's.
+        """Draws a batch in which each buffer has exactly its share of the rows, in shuffled order.
 
         Rows that are left over by rounding go to the largest remainders, and of equal ones to the earlier buffer.
-        `weights` and `priorities` are each buffer's own, and `probabilities` its own times its part of the batch.
-        `ids` have one more axis, and mean something only to this mixture.
+
+        Args:
+            states: The state of each buffer, in the order of `buffers`.
+            key: One PRNG key.
+            batch_size: The number of rows, or `(num_batches, batch_size)` for several batches that each hold the
+                shares.
+            beta: A scalar that replaces the `beta` of every prioritized buffer in this call.
+            axis_name: The name of a mapped axis, as for a buffer's `sample`.
+
+        Returns:
+            The buffers' kind of batch, whose leaves start with the axes `[batch_size]` or `[num_batches, batch_size]`.
+                Its `ids` have one more axis, of size 2, and mean something only to this mixture. `weights` and
+                `priorities` are each buffer's own, and `probabilities` are its own times its part of the batch.
 
         Raises:
-            NotEnoughData: If a concrete state that has rows to give holds too little. Under a trace only its
-                rows are not `valid`.
+            NotEnoughData: If a concrete state that has rows to give holds too little. Under a trace only its rows are
+                not `valid`.
         """
         self._check(states)
         *batches, size = choices.batch_shape(batch_size)
@@ -97,7 +108,7 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
         return mixed
 
     def can_sample(self, states: Sequence[BufferState]) -> jax.Array:
-        """Whether every buffer with a share above 0 can."""
+        """Returns whether every buffer with a share above 0 can be sampled, as a bool scalar."""
         self._check(states)
         each = zip(self.buffers, states, self.shares, strict=True)
         return functools.reduce(jnp.logical_and, [buffer.can_sample(state) for buffer, state, share in each if share])
@@ -105,7 +116,13 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
     def update_priorities(
         self, states: Sequence[BufferState], ids: ArrayLike, priorities: ArrayLike
     ) -> tuple[BufferState, ...]:
-        """Gives each buffer the priorities of its own rows. `priorities` has the batch's axes."""
+        """Gives each buffer the priorities of its own rows, and returns a tuple of the new states.
+
+        Args:
+            states: The state of each buffer, in the order of `buffers`.
+            ids: The `ids` of a batch of this mixture, `[*B, 2]`.
+            priorities: One number for each row, `[*B]`.
+        """
         self._check(states)
         sources, own = self.sources(ids), validate_ids(ids)[..., 1]
         return tuple(
@@ -114,7 +131,14 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
         )
 
     def sources(self, ids: ArrayLike) -> jax.Array:
-        """For each row of a batch, also one that is not `valid`, the index of the buffer that it came from."""
+        """Tells which buffer each row of a batch came from, also for a row that is not `valid`.
+
+        Args:
+            ids: The `ids` of a batch of this mixture, `[*B, 2]`.
+
+        Returns:
+            Indices into `buffers`, as int32 of shape `[*B]`.
+        """
         named = validate_ids(ids)
         if named.shape[-1:] != (2,):
             raise ValueError(f"ids: expected those of this mixture's batch, with a last axis of 2, got {named.shape}.")

@@ -23,17 +23,19 @@ from jaxreplay.writing import queues
 
 @dataclasses.dataclass(frozen=True)
 class Queue(Settings):
-    """Entries of any pytree, first in and first out, as between IMPALA's actors and its learner.
+    """Holds entries of any pytree, first in and first out, as between IMPALA's actors and its learner.
 
-    It never overwrites. Adding more than there is `room` for raises `ValueError` and adds nothing, if the state
-    and the mask are concrete. If either is traced, the first that fit go in, and the rest are counted in `dropped`.
+    It never overwrites. Adding more than there is `room` for raises `ValueError` and adds nothing, if the state and the
+    mask are concrete. If either is traced, the first that fit go in, and the rest are counted in `dropped`.
 
     Attributes:
         capacity: How many entries it holds.
 
     Examples:
-        >>> queue = Queue(4)
-        >>> state, batch = queue.take(queue.add(queue.init(0), jnp.array([7, 8, 9])), 2)
+        >>> import numpy as np, jaxreplay as jxr
+        >>> queue = jxr.Queue(4)
+        >>> state = queue.add(queue.init(0), np.array([7, 8, 9]))
+        >>> state, batch = queue.take(state, 2)
         >>> batch.data.tolist(), int(queue.size(state)), int(queue.room(state))
         ([7, 8], 1, 3)
     """
@@ -52,20 +54,40 @@ class Queue(Settings):
     @overload
     def init(self, example: Example) -> QueueState[Example]: ...
     def init(self, example: PyTree) -> QueueState:
-        """An empty state for entries like `example`: one without batch axes, or its `ShapeDtypeStruct`s."""
+        """Makes an empty state, with room for `capacity` entries like `example`.
+
+        Args:
+            example: One entry, which is any pytree of arrays without batch axes. Only the shapes and dtypes are used,
+                so its leaves may be `jax.ShapeDtypeStruct`s.
+        """
         return self._init(spec=Static.of(entry_spec(example)), layout=for_platform())
 
     def add(self, state: QueueState[Data], data: PyTree, *, mask: ArrayLike | None = None) -> QueueState[Data]:
-        """Appends one entry, or those along any leading axes in row-major order, where `mask` is true."""
+        """Appends one entry or many, and returns the new state.
+
+        Args:
+            state: The queue's state.
+            data: A pytree like the example, whose leaves may start with any axes `[*B]`. These are taken in row-major
+                order.
+            mask: Bools `[*B]`, false for the entries to leave out.
+        """
         self._check(state)
         return queues.add(state, data, mask).apply(state)
 
     def extend(self, state: QueueState[Data], data: PyTree, *, mask: ArrayLike | None = None) -> QueueState[Data]:
-        """The same as `add`."""
+        """Does the same as `add`, with the same shapes."""
         return self.add(state, data, mask=mask)
 
     def take(self, state: QueueState[Data], n: int) -> tuple[QueueState[Data], Batch[Data]]:
-        """Removes the oldest `n` entries. Returns the new state, and a batch `[n]` of them in order, each of weight 1.
+        """Removes the oldest `n` entries.
+
+        Args:
+            state: The queue's state.
+            n: How many to take, at most the capacity. It fixes shapes, so under `jit` it must be static.
+
+        Returns:
+            The new state, and a `Batch` whose leaves start with the axis `[n]`. The oldest entry comes first, and each
+                has weight 1.
 
         Raises:
             NotEnoughData: If a concrete state holds fewer. Under a trace none is taken, and no row is `valid`.
@@ -75,21 +97,21 @@ class Queue(Settings):
         return take_oldest(state, n=int(n))
 
     def size(self, state: QueueState) -> jax.Array:
-        """How many entries it holds."""
+        """Returns how many entries the queue holds, as an int32 scalar."""
         self._check(state)
         return state.count_items()
 
     def room(self, state: QueueState) -> jax.Array:
-        """How many more would fit."""
+        """Returns how many more entries would fit, as an int32 scalar."""
         return self.capacity - self.size(state)
 
     def dropped(self, state: QueueState) -> jax.Array:
-        """How many entries were left out under a trace, since `init` or `clear`."""
+        """Returns how many entries were left out under a trace since `init` or `clear`, as an int32 scalar."""
         self._check(state)
         return jnp.copy(state.dropped)
 
     def clear(self, state: QueueState[Data]) -> QueueState[Data]:
-        """Empties the queue without rewriting the store."""
+        """Returns the state emptied, without rewriting the stored data."""
         self._check(state)
         return queues.clear().apply(state)
 

@@ -23,18 +23,20 @@ from jaxreplay.writing import rollouts
 
 @dataclasses.dataclass(frozen=True)
 class RolloutBuffer(Settings):
-    """A grid of `num_steps` cells for each environment, each holding one step of any pytree.
+    """Collects one rollout for an on-policy agent such as PPO, to be read whole and then cleared.
 
-    It never overwrites. A cell that is written already or out of range raises `ValueError` when
-    concrete. Under a trace it is left out, and counted in `dropped`.
+    It is a grid of `num_steps` *cells* for each environment, and each cell holds one step of any pytree. It never
+    overwrites. Writing a cell that is written already or out of range raises `ValueError` when the call is concrete.
+    Under a trace that step is left out, and counted in `dropped`.
 
     Attributes:
-        num_steps: The steps of a rollout.
-        num_envs: The size of the data's leading axis, or None for one environment and no such axis.
+        num_steps: How many steps each environment takes in a rollout.
+        num_envs: The size of the leading axis that `add` takes, or None for one environment and no such axis.
 
     Examples:
-        >>> buffer = RolloutBuffer(3, num_envs=2)
-        >>> state = buffer.add(buffer.init(0), jnp.array([1, 2]))
+        >>> import numpy as np, jaxreplay as jxr
+        >>> buffer = jxr.RolloutBuffer(3, num_envs=2)
+        >>> state = buffer.add(buffer.init(0), np.array([1, 2]))
         >>> state = buffer.add_at(state, 9, step=2, env=1)
         >>> buffer.get_all(state).data.tolist()
         [[1, 2], [0, 0], [0, 9]]
@@ -56,50 +58,67 @@ class RolloutBuffer(Settings):
     @overload
     def init(self, example: Example) -> RolloutState[Example]: ...
     def init(self, example: PyTree) -> RolloutState:
-        """An empty state for data like `example`: one step without batch axes, or its `ShapeDtypeStruct`s."""
+        """Makes an empty state, with a cell for each step of each environment.
+
+        Args:
+            example: One step of one environment, which is any pytree of arrays without batch axes. Only the shapes and
+                dtypes are used, so its leaves may be `jax.ShapeDtypeStruct`s.
+        """
         return self._init(spec=Static.of(spec_of("example", example)), layout=for_platform())
 
     def add(self, state: RolloutState[Data], data: PyTree, *, mask: ArrayLike | None = None) -> RolloutState[Data]:
-        """Writes one step after each environment's latest, except where `mask` is false."""
+        """Writes one step after each environment's latest, and returns the new state.
+
+        Args:
+            state: The buffer's state.
+            data: A pytree like the example. If the buffer has `num_envs`, every leaf has a leading axis `[num_envs]`.
+            mask: Bools `[num_envs]`, or a scalar without `num_envs`, false for an environment that did not step.
+        """
         self._check(state)
         return rollouts.add(state, data, mask).apply(state)
 
     def add_at(
         self, state: RolloutState[Data], data: PyTree, step: ArrayLike, env: ArrayLike | None = None
     ) -> RolloutState[Data]:
-        """Writes cells in any order.
+        """Writes the cells that `step` and `env` name, in any order, and returns the new state.
 
         Args:
             state: The buffer's state.
-            data: One step for each cell: its leading axes are the shape of the indices.
-            step: An int or an integer array.
-            env: An int or an array shaped like `step`. With `num_envs`, None means every environment,
-                along one more leading axis of the data.
+            data: One step for each cell. Its leaves start with the axes `[*B]` of the indices, which are none if both
+                are ints.
+            step: Each cell's place in time, as an int or an integer array `[*B]`.
+            env: Each cell's environment, as an int or an integer array `[*B]`. In a buffer with `num_envs`, None means
+                every environment, and the leaves of `data` then start with `[*B, num_envs]`.
         """
         self._check(state)
         return rollouts.add_at(state, data, step, env).apply(state)
 
     def get_all(self, state: RolloutState[Data]) -> Batch[Data]:
-        """Every cell in its place, `[num_steps]` or `[num_steps, num_envs]`; `valid` where written."""
+        """Reads the whole rollout, with every cell in its place.
+
+        Returns:
+            A `Batch` whose leaves start with the axes `[num_steps]`, or `[num_steps, num_envs]` if the buffer has
+                `num_envs`. A cell that has not been written is zero and not `valid`.
+        """
         self._check(state)
         return _get_all(state)
 
     def size(self, state: RolloutState) -> jax.Array:
-        """How many cells are written."""
+        """Returns how many cells are written over all environments, as an int32 scalar."""
         self._check(state)
         return state.count_items()
 
     def is_full(self, state: RolloutState) -> jax.Array:
-        """Whether every cell is written."""
+        """Returns whether every cell is written, as a bool scalar."""
         return self.size(state) == self.num_steps * self._envs
 
     def dropped(self, state: RolloutState) -> jax.Array:
-        """How many cells were left out under a trace, since `init` or `clear`."""
+        """Returns how many steps were left out under a trace since `init` or `clear`, as an int32 scalar."""
         self._check(state)
         return jnp.copy(state.store.dropped)
 
     def clear(self, state: RolloutState[Data]) -> RolloutState[Data]:
-        """Empties the buffer without rewriting the store."""
+        """Returns the state emptied, without rewriting the stored data."""
         self._check(state)
         return rollouts.clear().apply(state)
 

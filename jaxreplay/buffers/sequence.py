@@ -19,11 +19,14 @@ from jaxreplay.states.kinds import BufferState
 
 
 class SequenceBatch(Batch[Transition]):
-    """Sequences: each leaf of `data` has a time axis after the batch's axes, and is zero past the end.
+    """A [`Batch`][jaxreplay.Batch] of sequences, with two more fields.
+
+    Each leaf of `data` is `[*B, length, ...]`, and is zero after the sequence's last step. With `frame_stack=k` above
+    1, the leaves of `obs` and `next_obs` are `[*B, length, k, ...]`.
 
     Attributes:
-        mask: `[*batch, length]`, true for the steps that happened.
-        lengths: How many steps of each row happened.
+        mask: `[*B, length]`, true for the steps that happened and false for the padding.
+        lengths: `[*B]`, how many steps of each row happened.
     """
 
     mask: jax.Array
@@ -32,31 +35,34 @@ class SequenceBatch(Batch[Transition]):
 
 @dataclasses.dataclass(frozen=True)
 class SequenceBuffer(StreamBuffer[SequenceBatch]):
-    """Offers sequences of `length` steps, each once its last step is in.
+    """Stores steps and gives them back as sequences of `length` consecutive ones, as recurrent agents need them.
+
+    It has all the methods of [`Buffer`][jaxreplay.Buffer], and its batches are
+    [`SequenceBatch`][jaxreplay.SequenceBatch]es. A sequence can be sampled as soon as its last step has been added.
 
     Attributes:
-        capacity: Steps over all environments; each holds `ceil(capacity / num_envs)`.
-        length: The steps in a sequence.
-        stride: The steps between the starts of sequences.
-        boundary: "pad": sequences start at every `stride`-th step of an episode and stop at its end.
-            "inside": only those of full length. "cross": they start at every `stride`-th step of the
-            stream and run through episode ends, which the flags show.
-        num_envs: The size of the data's leading axis, or None for one environment and no such axis.
-        frame_stack: Above 1, single frames go in, and `obs` and `next_obs` come out as stacks of so many.
-        frame_padding: What stands in a stack for frames before the episode's start: "zeros", or with
-            "edge" its first frame. It acts when reading.
-        compact: Store an `obs` only if it is not the previous `next_obs`, which halves their memory.
-        sampler: `Uniform()` or `Prioritized(...)`.
+        capacity: How many steps it holds over all environments. Each environment gets `ceil(capacity / num_envs)`.
+        length: How many steps a sequence has.
+        stride: How many steps apart the sequences start. Below `length`, they overlap.
+        boundary: How sequences meet an episode's end. With "pad" they start at every `stride`-th step of an episode,
+            stop at its end and are padded with zeros. "inside" keeps only those of full length. With "cross" they start
+            at every `stride`-th step of the environment and run through episode ends, which the flags show.
+        num_envs: The size of the leading axis that `add` takes, or None for one environment and no such axis.
+        frame_stack: Above 1, you add single frames, and `obs` and `next_obs` come out as stacks of this many.
+        frame_padding: What stands in a stack for the frames before the episode's start. "zeros" gives zeros, and "edge"
+            repeats its first frame. It is applied when reading.
+        compact: If true, an `obs` is stored only if it is not the previous `next_obs`, which halves their memory.
+        sampler: How items are drawn, which is `Uniform()` or `Prioritized(...)`.
         min_size: How many sequences, not steps, `sample` needs.
 
     Examples:
-        >>> import jax.numpy as jnp
-        >>> buffer = SequenceBuffer(8, 3, stride=2)
-        >>> state = buffer.init(Transition(0, 0, 0.0, 0, terminated=False, truncated=None))
-        >>> obs = jnp.arange(1, 5)
-        >>> state = buffer.extend(state, Transition(obs, obs, obs, obs + 1, terminated=obs == 4, truncated=None))
-        >>> buffer.newest(state, 2).data.obs.tolist()
-        [[1, 2, 3], [3, 4, 0]]
+        >>> import jax, numpy as np, jaxreplay as jxr
+        >>> buffer, obs = jxr.SequenceBuffer(8, 3, stride=2), np.array([1, 2, 3, 4])
+        >>> steps = jxr.Transition(obs, 0 * obs, np.ones(4), obs + 1, terminated=obs == 4, truncated=None)
+        >>> state = buffer.extend(buffer.init(jax.tree.map(lambda leaf: leaf[0], steps)), steps)
+        >>> batch = buffer.newest(state, 2)
+        >>> batch.data.obs.tolist(), batch.mask.tolist()
+        ([[1, 2, 3], [3, 4, 0]], [[True, True, True], [True, True, False]])
     """
 
     capacity: int

@@ -34,57 +34,110 @@ class StreamBuffer(Buffer[BatchT], free=("frame_padding",)):
     compact: bool
 
     def init(self, example: Transition) -> BufferState[Transition]:
-        """An empty state for steps like `example`: one without batch axes, or its `ShapeDtypeStruct`s."""
+        """Makes an empty state, with room for `capacity` steps like `example`.
+
+        Args:
+            example: One `Transition` of one environment, without batch axes, so its flags are scalars. With
+                `frame_stack`, its observations are single frames. Only the shapes and dtypes are used, so its leaves
+                may be `jax.ShapeDtypeStruct`s, as from an environment adapter's `example`.
+        """
         return self._init(spec=Static.of(step_spec(example)), layout=for_platform())
 
     def history(self, state: BufferState) -> Batch[Transition]:
-        """Every held step, unfinished episodes included, with single frames and one-step rewards.
+        """Reads every stored step as it was added, oldest first, unfinished episodes included.
 
-        The batch is `[rows]` or `[rows, num_envs]`, oldest first and valid rows first, and every valid
-        row has weight 1. Its id, probability and priority are those of the item on offer that starts
-        there; without one, the id matches no item and the other two are 0.
+        Observations are single frames, rewards are those of one step, and every valid row has weight 1. A row has the
+        id, probability and priority of the item on offer that starts at its step. If there is none, its id matches no
+        item and the other two are 0.
+
+        Returns:
+            A `Batch` whose leaves start with the axes `[capacity]`, or `[ceil(capacity / num_envs), num_envs]` if the
+                buffer has `num_envs`. The rows after an environment's last step are not `valid`.
+
+        Examples:
+            >>> import jax, numpy as np, jaxreplay as jxr
+            >>> buffer, obs = jxr.TransitionBuffer(8), np.array([1, 2, 3, 11])
+            >>> steps = jxr.Transition(obs, 0 * obs, np.ones(4), obs + 1, terminated=obs == 3, truncated=None)
+            >>> state = buffer.extend(buffer.init(jax.tree.map(lambda leaf: leaf[0], steps)), steps)
+            >>> buffer.history(state).data.obs.tolist()
+            [1, 2, 3, 11, 0, 0, 0, 0]
         """
         self._check(state)
         return _history(state)
 
     def end_episodes(self, state: BufferState[Data], mask: ArrayLike | None = None) -> BufferState[Data]:
-        """Marks open episodes as truncated, after a reset by hand or a resume with fresh environments.
+        """Marks the last step of each unfinished episode as truncated, and returns the new state.
+
+        Call it after you reset environments in mid-episode, or resume with fresh ones. Otherwise the buffer takes their
+        next steps for more of the old episodes.
 
         Args:
             state: The buffer's state.
-            mask: Which environments were reset; all by default.
+            mask: Bools `[num_envs]`, or a scalar without `num_envs`, true for the environments that were reset. None
+                means all of them.
+
+        Examples:
+            >>> import jax, numpy as np, jaxreplay as jxr
+            >>> buffer, obs = jxr.TransitionBuffer(8), np.array([1, 2, 3, 11])
+            >>> steps = jxr.Transition(obs, 0 * obs, np.ones(4), obs + 1, terminated=obs == 3, truncated=None)
+            >>> state = buffer.extend(buffer.init(jax.tree.map(lambda leaf: leaf[0], steps)), steps)
+            >>> buffer.newest(buffer.end_episodes(state), 4).data.truncated.tolist()
+            [False, False, False, True]
         """
         self._check(state)
         return appends.end_episodes(state.env_shape, mask).apply(state)
 
     def extent(self, state: BufferState, ids: ArrayLike) -> Extent:
-        """How many held steps of its episode lie on each side of each item's first step.
+        """Counts the stored steps of each item's episode that lie before and after the item's first step.
 
-        With `boundary="cross"` the stream counts as one episode that has not ended. Each row costs
+        With `boundary="cross"`, all steps of an environment count as one episode that has not ended. Each id costs
         O(log capacity) small reads, however long its episode is.
+
+        Args:
+            state: The buffer's state.
+            ids: The `ids` of a batch, of any shape `[*B]`.
+
+        Returns:
+            An `Extent` whose fields each have the shape `[*B]`.
+
+        Examples:
+            >>> import jax, numpy as np, jaxreplay as jxr
+            >>> buffer, obs = jxr.TransitionBuffer(8), np.array([1, 2, 3, 11])
+            >>> steps = jxr.Transition(obs, 0 * obs, np.ones(4), obs + 1, terminated=obs == 3, truncated=None)
+            >>> state = buffer.extend(buffer.init(jax.tree.map(lambda leaf: leaf[0], steps)), steps)
+            >>> extent = buffer.extent(state, buffer.newest(state, 4).ids)
+            >>> extent.before.tolist(), extent.after.tolist(), extent.ended.tolist()
+            ([0, 1, 2, 0], [2, 1, 0, 0], [True, True, True, False])
         """
         self._check(state)
         return _extent(state, validate_ids(ids))
 
     def read(self, state: BufferState, ids: ArrayLike, offsets: range | ArrayLike, *, pad: Padding = "zeros") -> Window:
-        """The steps around items. It never shows another episode, an evicted step or an unwritten row.
+        """Reads the steps around items. It never shows another episode, an evicted step or an unwritten row.
 
         Args:
             state: The buffer's state.
-            ids: Of any shape `[*B]`. For one whose item has gone, the mask is false and the data zero.
-            offsets: From each item's first step: a `range`, which adds an axis after `[*B]`, or an
-                integer array whose leading axes are `[*B]`.
-            pad: What stands for a step outside the item's `extent`: "zeros", or with "edge" the
-                nearest step inside. The mask is false there either way.
+            ids: The `ids` of a batch, of any shape `[*B]`. For one whose item has been evicted, the mask is false and
+                the data zero.
+            offsets: Which steps to read, counted from each item's first step, so that -1 is the step before it. It is a
+                `range` of `K` offsets that serve every id, or an integer array whose leading axes are `[*B]`.
+            pad: What stands for a step outside the item's `extent`. "zeros" gives zeros, and "edge" the nearest step
+                inside. The mask is false there either way.
+
+        Returns:
+            A `Window`. Its `mask` is `[*B, K]` for a `range`, and otherwise has the shape of `offsets`. The leaves of
+                its `data` start with the same axes.
 
         Examples:
-            >>> import jaxreplay as jxr
-            >>> buffer, obs = jxr.TransitionBuffer(8), jnp.array([1, 2, 3, 11])
-            >>> state = buffer.init(Transition(0, 0, 0.0, 0, terminated=False, truncated=None))
-            >>> state = buffer.extend(state, Transition(obs, obs, obs, obs + 1, terminated=obs == 3, truncated=None))
-            >>> window = buffer.read(state, buffer.newest(state, 2).ids, range(-1, 2))
-            >>> window.data.obs.tolist(), window.mask.tolist()
-            ([[2, 3, 0], [0, 11, 0]], [[True, True, False], [False, True, False]])
+            >>> import jax, numpy as np, jaxreplay as jxr
+            >>> buffer, obs = jxr.TransitionBuffer(8), np.array([1, 2, 3, 11])
+            >>> steps = jxr.Transition(obs, 0 * obs, np.ones(4), obs + 1, terminated=obs == 3, truncated=None)
+            >>> state = buffer.extend(buffer.init(jax.tree.map(lambda leaf: leaf[0], steps)), steps)
+            >>> window = buffer.read(state, buffer.newest(state, 4).ids, range(-1, 2))
+            >>> window.data.obs.tolist()
+            [[0, 1, 2], [1, 2, 3], [2, 3, 0], [0, 11, 0]]
+            >>> window.mask.tolist()
+            [[False, True, True], [True, True, True], [True, True, False], [False, True, False]]
         """
         self._check(state)
         check_choice("pad", pad, ("zeros", "edge"))
@@ -101,26 +154,31 @@ class StreamBuffer(Buffer[BatchT], free=("frame_padding",)):
         discount: Scalar | None = None,
         tail: Tail = "renormalize",
     ) -> Goals:
-        """Draws a goal for each item: the `next_obs` of a held step of its episode, finished or not.
+        """Draws a goal for each item, which is the `next_obs` of a stored step of its episode, finished or not.
 
         Args:
-            state: The buffer's state. With `boundary="cross"` it is refused.
-            key: A PRNG key of either kind.
-            ids: Of any shape `[*B]`. For several goals an item, repeat them along one more axis.
-            strategy: By the item's `extent`, "future" draws an offset from 0 to `after`, "episode" one from
-                `-before` to `after`, and "final" takes `after`.
-            discount: From 0 to 1. With it "future" draws in proportion to `discount ** offset`, not uniformly.
-            tail: What becomes of that draw's chance beyond `after`. "renormalize" spreads it over the offsets that
-                are held, and with "clip" it falls on `after`.
+            state: The buffer's state. A buffer with `boundary="cross"` refuses this call.
+            key: One PRNG key.
+            ids: The `ids` of a batch, of any shape `[*B]`. For several goals an item, repeat them along one more axis.
+            strategy: Which step gives the goal. "future" draws among the item's first step and the later ones of its
+                episode, "episode" draws among all stored steps of its episode, and "final" takes the last of them.
+            discount: A scalar from 0 to 1. With it, "future" draws the step `k` after the item's first in proportion to
+                `discount ** k`, rather than uniformly.
+            tail: What becomes of the chance that `discount` gives to steps beyond the last stored one. "renormalize"
+                spreads it over the stored steps, and "clip" gives it all to the last.
+
+        Returns:
+            `Goals`, whose `offsets` and `valid` have the shape `[*B]`. Its `obs` has `[*B]` before the axes of one
+                observation.
 
         Examples:
-            >>> import jaxreplay as jxr
-            >>> buffer, obs = jxr.TransitionBuffer(8), jnp.array([10, 11, 12, 3])
-            >>> state = buffer.init(Transition(0, 0, 0.0, 0, terminated=False, truncated=None))
-            >>> state = buffer.extend(state, Transition(obs, obs, obs, obs + 1, terminated=obs == 12, truncated=None))
+            >>> import jax, numpy as np, jaxreplay as jxr
+            >>> buffer, obs = jxr.TransitionBuffer(8), np.array([1, 2, 3, 11])
+            >>> steps = jxr.Transition(obs, 0 * obs, np.ones(4), obs + 1, terminated=obs == 3, truncated=None)
+            >>> state = buffer.extend(buffer.init(jax.tree.map(lambda leaf: leaf[0], steps)), steps)
             >>> ids = buffer.newest(state, 4).ids
             >>> buffer.sample_goals(state, jax.random.key(0), ids, strategy="final").obs.tolist()
-            [13, 13, 13, 4]
+            [4, 4, 4, 12]
         """
         self._check(state)
         check_key(key)
@@ -140,19 +198,30 @@ class StreamBuffer(Buffer[BatchT], free=("frame_padding",)):
         extras: PyTree = None,
         mask: ArrayLike | None = None,
     ) -> BufferState[Data]:
-        """Replaces fields of the steps around items, in place. Ids and priorities stay as they are.
+        """Replaces the stored actions, rewards or extras of the steps around items, and returns the new state.
 
-        An id whose item has gone changes nothing, and nor does a step outside the item's `extent`.
-        Where rows name one step, the last wins whole.
+        Ids and priorities stay as they are. An id whose item has been evicted changes nothing, and nor does a step
+        outside the item's `extent`. If several rows name one step, the last wins whole.
 
         Args:
             state: The buffer's state.
-            ids: Of any shape `[*B]`.
-            offsets: As for `read`. None is each item's first step, and adds no axis.
-            action: With the leading axes that `read` would give. Any subtree that is None stays as it is.
-            reward: Likewise, of single steps.
-            extras: Likewise.
-            mask: False for what is to be left alone: with those leading axes, or `[*B]` for whole rows.
+            ids: The `ids` of a batch, of any shape `[*B]`.
+            offsets: Which steps to write, as for `read`. None means each item's first step.
+            action: The new actions. Their leading axes are `[*B]` without `offsets`, `[*B, K]` for a `range` of `K`,
+                and otherwise the shape of `offsets`. Any subtree that is None stays as it is.
+            reward: The new rewards of single steps, not n-step sums, with the same leading axes.
+            extras: The new extras, with the same leading axes. Any subtree that is None stays as it is.
+            mask: Bools that are false for what is to be left alone. They have those leading axes, or `[*B]` for whole
+                rows.
+
+        Examples:
+            >>> import jax, numpy as np, jaxreplay as jxr
+            >>> buffer, obs = jxr.TransitionBuffer(8), np.array([1, 2, 3, 11])
+            >>> steps = jxr.Transition(obs, 0 * obs, np.ones(4), obs + 1, terminated=obs == 3, truncated=None)
+            >>> state = buffer.extend(buffer.init(jax.tree.map(lambda leaf: leaf[0], steps)), steps)
+            >>> state = buffer.overwrite(state, buffer.newest(state, 4).ids, reward=np.full(4, 5.0), mask=obs == 2)
+            >>> buffer.newest(state, 4).data.reward.tolist()
+            [1.0, 5.0, 1.0, 1.0]
         """
         self._check(state)
         write = updates.overwrite_steps(state, ids, offsets, mask, action=action, reward=reward, extras=extras)

@@ -26,15 +26,19 @@ from jaxreplay.storage.ring import NO_ID
 
 
 class TransitionBatch(Batch[Transition]):
-    """N-step transitions, whose target is always `data.reward + discount * V(data.next_obs)`.
+    """A [`Batch`][jaxreplay.Batch] of n-step transitions, with two more fields.
 
-    `data.reward` is the discounted sum of `lengths` rewards, in at least float32. `next_obs` and the
-    flags come from the last of these steps, and the rest from the first. If a terminal `next_obs` may be
-    NaN, add `jnp.where(data.terminated, 0, discount * value)`, since 0 times NaN is NaN.
+    The target of a row is always `data.reward + discount * V(data.next_obs)`, with no `gamma` or `done` of your own. If
+    a terminal `next_obs` may be NaN, write the second term as `jnp.where(data.terminated, 0, discount * value)`, since
+    0 times NaN is NaN.
+
+    `data.reward` is the discounted sum of `lengths` rewards, in at least float32. `next_obs` and the flags come from
+    the last of these steps, and the rest from the first. With `frame_stack=k` above 1, the leaves of `obs` and
+    `next_obs` are `[*B, k, ...]`, oldest frame first.
 
     Attributes:
-        lengths: `n_step` or `horizon`, or fewer where the episode ends.
-        discount: `gamma ** lengths`, or 0 if terminated. One for each row, like the flags.
+        lengths: `[*B]`, how many rewards were summed. That is `n_step` or `horizon`, or fewer where the episode ends.
+        discount: `[*B]`, which is `gamma ** lengths`, or 0 if the episode terminated.
     """
 
     lengths: jax.Array
@@ -43,31 +47,39 @@ class TransitionBatch(Batch[Transition]):
 
 @dataclasses.dataclass(frozen=True)
 class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma", "horizon")):
-    """Offers each step as an n-step transition, as soon as its window is complete or its episode ends.
+    """Stores steps and gives them back as one-step or n-step transitions, as DQN and SAC need them.
+
+    It has all the methods of [`Buffer`][jaxreplay.Buffer], and its batches are
+    [`TransitionBatch`][jaxreplay.TransitionBatch]es. The transition that starts at a step can be sampled as soon as its
+    `n_step` steps have been added, or its episode has ended.
 
     Attributes:
-        capacity: Steps over all environments; each holds `ceil(capacity / num_envs)`.
+        capacity: How many steps it holds over all environments. Each environment gets `ceil(capacity / num_envs)`.
         n_step: How many rewards a transition sums, at most.
-        gamma: The discount, from -1 to 1; -1 is a zero-sum game of two players who take turns. It acts
+        gamma: The discount, from -1 to 1, where -1 suits a zero-sum game of two players who take turns. It is applied
             when reading, so it may change for an existing state.
-        horizon: Sum at most so many rewards, from 1 to `n_step`, into which a traced one is clipped. It too
-            acts when reading, and so can be annealed, and it does not change which steps are offered.
-        num_envs: The size of the data's leading axis, or None for one environment and no such axis.
-        frame_stack: Above 1, single frames go in, and `obs` and `next_obs` come out as stacks of so many.
-        frame_padding: What stands in a stack for frames before the episode's start: "zeros", or with
-            "edge" its first frame. It acts when reading.
-        compact: Store an `obs` only if it is not the previous `next_obs`, which halves their memory.
-        sampler: `Uniform()` or `Prioritized(...)`.
+        horizon: If given, a transition sums at most this many rewards. It is from 1 to `n_step`, and a traced one is
+            clipped to that range. It too is applied when reading, so it can be annealed, and it does not change which
+            steps can be sampled.
+        num_envs: The size of the leading axis that `add` takes, or None for one environment and no such axis.
+        frame_stack: Above 1, you add single frames, and `obs` and `next_obs` come out as stacks of this many.
+        frame_padding: What stands in a stack for the frames before the episode's start. "zeros" gives zeros, and "edge"
+            repeats its first frame. It is applied when reading.
+        compact: If true, an `obs` is stored only if it is not the previous `next_obs`, which halves their memory.
+        sampler: How items are drawn, which is `Uniform()` or `Prioritized(...)`.
         min_size: How many transitions `sample` needs.
 
     Examples:
-        >>> buffer = TransitionBuffer(8, n_step=3, gamma=0.5)
-        >>> state = buffer.init(Transition(0, 0, 0.0, 0, terminated=False, truncated=False))
-        >>> state = buffer.add(state, Transition(10, 0, 1.0, 11, terminated=False, truncated=False))
-        >>> state = buffer.add(state, Transition(11, 0, 2.0, 12, terminated=False, truncated=True))
-        >>> first = buffer.get_all(state)[0]
-        >>> float(first.data.reward), float(first.discount), int(first.data.next_obs)
-        (2.0, 0.25, 12)
+        An episode of two steps, which pay 1 and 2, is cut short by a time limit:
+
+        >>> import jaxreplay as jxr
+        >>> buffer = jxr.TransitionBuffer(8, n_step=3, gamma=0.5)
+        >>> state = buffer.init(jxr.Transition(0, 0, 0.0, 0, terminated=False, truncated=False))
+        >>> state = buffer.add(state, jxr.Transition(10, 0, 1.0, 11, terminated=False, truncated=False))
+        >>> state = buffer.add(state, jxr.Transition(11, 0, 2.0, 12, terminated=False, truncated=True))
+        >>> batch = buffer.newest(state, 2)
+        >>> batch.data.reward.tolist(), batch.discount.tolist(), batch.data.next_obs.tolist()
+        ([2.0, 2.0], [0.25, 0.5], [12, 12])
     """
 
     capacity: int
@@ -99,29 +111,37 @@ class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma", "horizon"
         *,
         where: ArrayLike | None = None,
     ) -> TransitionBatch:
-        """Makes each row's n-step transition again, from what `fn` makes of its stored steps. The store stays as it is.
+        """Makes a batch again with the rewards, flags or observations that `fn` gives its steps, as in HER.
 
-        The window stops at the first step that `fn` ends. Where `fn` takes away the episode's own end, the
-        step reads as truncated. A row whose item has gone comes back not `valid`.
+        `fn` is applied to each stored step of each row's n-step transition, and the rewards are summed anew. The sum
+        stops at the first step that `fn` ends. Where `fn` takes away the episode's own end, the step reads as
+        truncated. The stored data stays as it is.
 
         Args:
             state: The buffer's state.
-            batch: From this buffer, with any leading axes `[*B]`. Its ids, weights and the like are kept.
-            fn: `fn(step, goal)`, or without goals `fn(step)`, gives a `Transition` of the same shapes. It sees
-                one step without batch axes, with a one-step reward and the buffer's frame stacks. For a row
-                that is not `valid` it sees zeros, on which its gradient must be finite if one is taken.
-            goals: Any pytree with leading axes `[*B]`, such as `sample_goals(...).obs`.
-            where: `[*B]`, false for rows that are to come back as they were.
+            batch: A batch from this buffer, with any leading axes `[*B]`. Its ids, weights and the like are kept.
+            fn: `fn(step, goal)`, or without goals `fn(step)`, returns a `Transition` of the same shapes. It sees one
+                step without batch axes, with a one-step reward and the buffer's frame stacks. For a row that is not
+                `valid` it sees zeros, on which its gradient must be finite if one is taken.
+            goals: Any pytree whose leaves start with the axes `[*B]`, such as `sample_goals(...).obs`.
+            where: Bools `[*B]`, false for the rows that are to come back as they were.
+
+        Returns:
+            A batch with the shapes of `batch`. A row whose item has been evicted comes back not `valid`.
 
         Examples:
-            >>> buffer, obs = TransitionBuffer(8, n_step=3, gamma=0.5), jnp.array([4, 5, 6])
-            >>> state = buffer.init(Transition(0, 0, 0.0, 0, terminated=False, truncated=None))
-            >>> state = buffer.extend(state, Transition(obs, obs, 0 * obs, obs + 1, terminated=obs < 0, truncated=None))
+            A walker goes from 4 to 7 and is never paid. Had its goal been 6, its second step would have paid 1:
+
+            >>> import jax, numpy as np, jaxreplay as jxr
+            >>> buffer, obs = jxr.TransitionBuffer(8, n_step=3, gamma=0.5), np.array([4, 5, 6])
+            >>> steps = jxr.Transition(obs, 0 * obs, np.zeros(3), obs + 1, terminated=obs < 0, truncated=None)
+            >>> state = buffer.extend(buffer.init(jax.tree.map(lambda leaf: leaf[0], steps)), steps)
             >>> def reach(step, goal):
-            ...     return step.replace(reward=step.next_obs == goal, terminated=step.next_obs == goal)
-            >>> row = buffer.relabel(state, buffer.newest(state, 1), reach, jnp.array([6]))[0]
-            >>> float(row.data.reward), int(row.lengths), float(row.discount)
-            (0.5, 2, 0.0)
+            ...     arrived = step.next_obs == goal
+            ...     return step.replace(reward=arrived.astype(float), terminated=arrived)
+            >>> batch = buffer.relabel(state, buffer.newest(state, 1), reach, np.array([6]))
+            >>> batch.data.reward.tolist(), batch.lengths.tolist(), batch.discount.tolist()
+            ([0.5], [2], [0.0])
         """
         self._check(state)
         if not isinstance(batch, TransitionBatch) or batch.ids.shape != batch.valid.shape:

@@ -14,25 +14,26 @@ from jaxreplay.storage.ring import Ring
 
 @dataclasses.dataclass(frozen=True)
 class Prioritized(Sampler, leaves=("alpha", "beta", "epsilon")):
-    """Prioritized replay (Schaul et al., 2016): an item's mass is `(|priority| + epsilon) ** alpha`.
+    """Draws items with large priorities more often, as in prioritized replay (Schaul et al., 2016).
 
-    Each batch is stratified, drawn with replacement and shuffled. Its weights are
-    `probability ** -beta` over the largest in the batch. Pass TD errors as they are.
+    An item is drawn in proportion to its *mass*, `(|priority| + epsilon) ** alpha`, so you can pass TD errors as they
+    are. Each batch is stratified, drawn with replacement and shuffled. A row's weight is its `probability ** -beta`,
+    divided by the largest of those in the batch.
 
     Attributes:
-        alpha: How much priorities count; 0 is uniform. `init` copies it into the state.
-        beta: How much the weights correct for that; 1 is wholly. `sample` can override it.
-        epsilon: Keeps items of priority 0 in the draw. `init` copies it into the state.
-        max_over: What an item without a given priority gets. "history": the largest of 1 and every
-            priority accepted so far. "buffer": the largest among the items on offer, or 1 with none.
-            That takes a second tree, and makes `extend` a loop of adds.
+        alpha: How much priorities count, where 0 draws uniformly. `init` copies it into the state.
+        beta: How much the weights correct for the uneven draw, where 1 corrects it wholly. `sample` can override it.
+        epsilon: A small number that keeps items of priority 0 in the draw. `init` copies it into the state.
+        max_over: Which priority an item gets if it is given none. With "history" it is the largest of 1 and every
+            priority accepted so far. With "buffer" it is the largest among the items that can be sampled now, or 1 if
+            there are none. "buffer" takes a second tree, and makes `extend` a loop of adds.
 
     Examples:
-        >>> import jax, jax.numpy as jnp, jaxreplay as jxr
-        >>> buffer = jxr.ItemBuffer(2, sampler=Prioritized(alpha=1.0, epsilon=0.0))
-        >>> state = buffer.extend(buffer.init(0), jnp.array([7, 8]), priorities=[1.0, -3.0])
-        >>> sorted(buffer.sample(state, jax.random.key(0), 4).data.tolist())
-        [7, 8, 8, 8]
+        >>> import numpy as np, jaxreplay as jxr
+        >>> buffer = jxr.ItemBuffer(2, sampler=jxr.Prioritized(alpha=1.0, beta=1.0, epsilon=0.0))
+        >>> batch = buffer.get_all(buffer.extend(buffer.init(0), np.array([7, 8]), priorities=[1.0, -3.0]))
+        >>> [round(p, 2) for p in batch.probabilities.tolist()], [round(w, 2) for w in batch.weights.tolist()]
+        ([0.25, 0.75], [1.0, 0.33])
     """
 
     alpha: Scalar = 0.6

@@ -63,9 +63,9 @@ class State(Node, abc.ABC):
 
 
 class BufferState(Generic[Data], State):
-    """What a buffer holds. Its fields are private: read it through the buffer's methods.
+    """What a sampling buffer holds. Its fields are private, so read it through the buffer's methods.
 
-    It prints the number of items, its bytes and the shape and dtype of each leaf of one item. In an
+    Printing it shows the number of items, its bytes, and the shape and dtype of each leaf of one step. In an
     annotation, `BufferState[Step]` holds data in a `Step`.
     """
 
