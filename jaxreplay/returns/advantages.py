@@ -16,12 +16,12 @@ from jaxreplay.returns.trajectory import Trajectory, along_time, evaluate
 
 
 class Estimate(Node):
-    """What an advantage estimator returns. Both arrays are shaped like its rewards.
+    """What an advantage estimator returns. Read its two arrays by name, since it does not unpack as a tuple.
 
     Attributes:
-        targets: What the critic should have predicted.
-        advantages: The weights of the policy gradient, not normalized. Like the targets they are constants
-            by default, so a critic's loss is `(targets - values) ** 2`.
+        targets: What the critic should have predicted, shaped like the rewards.
+        advantages: The weights of the policy gradient, shaped like the rewards and not normalized. Like the targets
+            they are constants by default, so a critic's loss is `(targets - values) ** 2`.
     """
 
     targets: jax.Array
@@ -42,28 +42,31 @@ def gae(
     stop_gradient: bool = True,
     skip: ArrayLike | None = None,
 ) -> Estimate:
-    """Generalized advantage estimation (Schulman et al., 2016).
+    """Computes generalized advantage estimates (Schulman et al., 2016), as PPO uses them.
 
-    `A[t] = r[t] + d[t] V'[t] - V[t] + gamma lam A[t+1]`, without the last term at an end.
-    The targets are `A + V`.
+    The advantages are `A[t] = r[t] + d[t] V'[t] - V[t] + gamma lam A[t+1]`, without the last term at an end. The
+    targets are `A + V`.
 
     Args:
-        rewards: `[T]`, or any shape with time on `time_axis`.
+        rewards: The reward of each step, `[T]` or any shape with time on `time_axis`, such as `[T, num_envs]`.
         values: The value of each step's `obs`, shaped like `rewards`.
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
-        terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
-        truncated: Ends an episode and keeps the bootstrap. Shaped like `terminated`; None means never.
-        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `terminated`.
-        lam: The trace decay: a scalar in `[0, 1]`, or shaped like `terminated`.
-        mask: Shaped like `terminated`. A false row gives 0, is never read and truncates the one before it.
-        time_axis: Required when `rewards` has more than one axis.
+        terminated: Bools, true where an episode and its value end. They have the shape of `rewards`, or only its
+            leading axes if each step has several rewards.
+        truncated: Bools shaped like `terminated`, true where an episode is cut short and its value goes on, as at a
+            time limit. None means never.
+        gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `terminated`.
+        lam: The trace decay, as a scalar in `[0, 1]` or an array shaped like `terminated`.
+        mask: Bools shaped like `terminated`, false for padding. Such a row gives 0, is never read, and makes the row
+            before it count as truncated.
+        time_axis: Which axis is time. It is required when `rewards` has more than one axis.
         stop_gradient: Whether the result is a constant under differentiation.
-        skip: Shaped like `terminated`, true for rows that are not the agent's moves, such as a tool's tokens.
-            The step before a run of them in its episode, if there is one, takes the run's rewards undiscounted,
-            its last `next_values` and its flags. Skipped rows give 0, and their `values` are never read.
+        skip: Bools shaped like `terminated`, true for rows that are not the agent's moves, such as a tool's tokens. The
+            step before a run of them in its episode, if there is one, takes the run's rewards undiscounted, its last
+            `next_values` and its flags. Skipped rows give 0, and their `values` are never read.
 
     Returns:
-        Targets and advantages, each shaped like `rewards`, in at least float32.
+        An `Estimate` whose `targets` and `advantages` are each shaped like `rewards`, in at least float32.
 
     Examples:
         >>> import jaxreplay as jxr
@@ -110,21 +113,22 @@ def td_advantage(
     mask: ArrayLike | None = None,
     stop_gradient: bool = True,
 ) -> Estimate:
-    """The one-step target `r + d V'`, and the TD error `r + d V' - V` as the advantage.
+    """Computes the one-step target `r + d V'`, and the TD error `r + d V' - V` as the advantage.
 
-    Steps stand alone, so there is no time axis, and a truncation changes nothing.
+    Each step stands alone, so there is no time axis, and a truncation changes nothing.
 
     Args:
-        rewards: Any shape.
+        rewards: The reward of each step, in any shape.
         values: The value of each step's `obs`, shaped like `rewards`.
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
-        terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
-        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `terminated`.
-        mask: Shaped like `terminated`. A false row gives 0 and is never read.
+        terminated: Bools, true where an episode and its value end. They have the shape of `rewards`, or only its
+            leading axes if each step has several rewards.
+        gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `terminated`.
+        mask: Bools shaped like `terminated`, false for padding. Such a row gives 0 and is never read.
         stop_gradient: Whether the result is a constant under differentiation.
 
     Returns:
-        Targets and advantages, each shaped like `rewards`, in at least float32.
+        An `Estimate` whose `targets` and `advantages` are each shaped like `rewards`, in at least float32.
 
     Examples:
         >>> import jaxreplay as jxr
@@ -162,24 +166,27 @@ def monte_carlo_advantage(
     time_axis: int | None = None,
     stop_gradient: bool = True,
 ) -> Estimate:
-    """The discounted return to each episode's end as the target, and `target - V` as the advantage.
+    """Computes the discounted return to each episode's end as the target, and `target - V` as the advantage.
 
-    `G[t] = r[t] + d[t] G[t+1]`, with `V'[t]` in place of `G[t+1]` at an end. No other row of
+    The targets are `G[t] = r[t] + d[t] G[t+1]`, with `V'[t]` in place of `G[t+1]` at an end. No other row of
     `next_values` is read.
 
     Args:
-        rewards: `[T]`, or any shape with time on `time_axis`.
+        rewards: The reward of each step, `[T]` or any shape with time on `time_axis`, such as `[T, num_envs]`.
         values: The value of each step's `obs`, shaped like `rewards`.
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
-        terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
-        truncated: Ends an episode and keeps the bootstrap. Shaped like `terminated`; None means never.
-        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `terminated`.
-        mask: Shaped like `terminated`. A false row gives 0, is never read and truncates the one before it.
-        time_axis: Required when `rewards` has more than one axis.
+        terminated: Bools, true where an episode and its value end. They have the shape of `rewards`, or only its
+            leading axes if each step has several rewards.
+        truncated: Bools shaped like `terminated`, true where an episode is cut short and its value goes on, as at a
+            time limit. None means never.
+        gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `terminated`.
+        mask: Bools shaped like `terminated`, false for padding. Such a row gives 0, is never read, and makes the row
+            before it count as truncated.
+        time_axis: Which axis is time. It is required when `rewards` has more than one axis.
         stop_gradient: Whether the result is a constant under differentiation.
 
     Returns:
-        Targets and advantages, each shaped like `rewards`, in at least float32.
+        An `Estimate` whose `targets` and `advantages` are each shaped like `rewards`, in at least float32.
 
     Examples:
         >>> import jaxreplay as jxr
@@ -226,7 +233,7 @@ def vtrace(
     time_axis: int | None = None,
     stop_gradient: bool = True,
 ) -> Estimate:
-    """V-trace targets and policy-gradient advantages for off-policy steps (Espeholt et al., 2018).
+    """Computes V-trace targets and policy-gradient advantages for off-policy steps (Espeholt et al., 2018).
 
     With `rho` for `ratios`, the targets are `V + e` and the advantages `A`:
 
@@ -236,22 +243,26 @@ def vtrace(
     At an end, `e[t+1]` is 0 and `V[t+1]` is `V'[t]`.
 
     Args:
-        rewards: `[T]`, or any shape with time on `time_axis`.
+        rewards: The reward of each step, `[T]` or any shape with time on `time_axis`, such as `[T, num_envs]`.
         values: The value of each step's `obs`, shaped like `rewards`.
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
-        ratios: `pi / mu` of each step's own action, not its log. Shaped like `rewards` or `terminated`.
-        terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
-        truncated: Ends an episode and keeps the bootstrap. Shaped like `terminated`; None means never.
-        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `terminated`.
-        lam: The trace decay: a scalar in `[0, 1]`, or shaped like `terminated`.
-        rho_clip: The largest ratio that weights a TD error in the targets; it may be infinite.
-        pg_rho_clip: The same for the advantages.
-        mask: Shaped like `terminated`. A false row gives 0, is never read and truncates the one before it.
-        time_axis: Required when `rewards` has more than one axis.
+        ratios: The probability of each step's action under the policy being learned, divided by that under the policy
+            that acted. It is no logarithm, and is shaped like `rewards` or `terminated`.
+        terminated: Bools, true where an episode and its value end. They have the shape of `rewards`, or only its
+            leading axes if each step has several rewards.
+        truncated: Bools shaped like `terminated`, true where an episode is cut short and its value goes on, as at a
+            time limit. None means never.
+        gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `terminated`.
+        lam: The trace decay, as a scalar in `[0, 1]` or an array shaped like `terminated`.
+        rho_clip: The largest ratio that weights a TD error in the targets, a scalar that may be infinite.
+        pg_rho_clip: The largest ratio that weights an advantage, a scalar that may be infinite.
+        mask: Bools shaped like `terminated`, false for padding. Such a row gives 0, is never read, and makes the row
+            before it count as truncated.
+        time_axis: Which axis is time. It is required when `rewards` has more than one axis.
         stop_gradient: Whether the result is a constant under differentiation.
 
     Returns:
-        Targets and advantages, each shaped like `rewards`, in at least float32.
+        An `Estimate` whose `targets` and `advantages` are each shaped like `rewards`, in at least float32.
 
     Examples:
         >>> import jaxreplay as jxr

@@ -19,17 +19,18 @@ def group_advantages(
     epsilon: Scalar = 1e-6,
     mask: ArrayLike | None = None,
 ) -> jax.Array:
-    """Each reward against the others of its group, as in GRPO (Shao et al., 2024) and RLOO.
+    """Compares each reward with the others of its group, as in GRPO (Shao et al., 2024) and RLOO.
 
-    A group of equal rewards, or of one, gives exactly 0.
+    A group of equal rewards, or of only one, gives exactly 0.
 
     Args:
-        rewards: Any shape, with one reward for each member of a group along `axis`.
+        rewards: An array of any shape with the members of a group along `axis`, such as `[prompts, answers]`.
         axis: The axis of a group, such as the answers to one prompt.
-        baseline: What is subtracted: the group's "mean", or with "leave_one_out" that of the others.
+        baseline: What is subtracted from a reward. "mean" takes the mean of its group, and "leave_one_out" that of the
+            other members.
         normalize: Whether to divide by the group's sample standard deviation plus `epsilon`.
-        epsilon: At least 0.
-        mask: Shaped like `rewards`. A false entry gives 0, is never read and is no member.
+        epsilon: A scalar of at least 0 that keeps the divisor away from 0.
+        mask: Bools shaped like `rewards`. A false entry gives 0, is never read and is no member of its group.
 
     Returns:
         An array shaped like `rewards`, in at least float32.
@@ -48,15 +49,17 @@ def group_advantages(
 
 
 def sequence_priorities(td_errors: ArrayLike, *, mask: ArrayLike | None, eta: Scalar = 0.9) -> jax.Array:
-    """R2D2's priority of each sequence (Kapturowski et al., 2019): `eta * max + (1 - eta) * mean` of `|td_errors|`.
+    """Computes one priority for each sequence from its TD errors, as R2D2 does (Kapturowski et al., 2019).
+
+    It is `eta * max + (1 - eta) * mean` of the absolute errors.
 
     Args:
-        td_errors: `[*B, L]`, with time as the last axis.
-        mask: `[*B, L]`, false for padding and burn-in, which are never read. None counts every step.
-        eta: In `[0, 1]`.
+        td_errors: The errors `[*B, length]`, with time as the last axis.
+        mask: Bools `[*B, length]`, false for padding and burn-in, which are never read. None counts every step.
+        eta: The weight of the largest error, a scalar in `[0, 1]`.
 
     Returns:
-        `[*B]`, in at least float32, and 0 for a sequence without a step that counts.
+        The priorities `[*B]`, in at least float32. A sequence without a step that counts gets 0.
 
     Examples:
         >>> import jaxreplay as jxr

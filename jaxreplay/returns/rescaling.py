@@ -9,7 +9,13 @@ from jaxreplay.base.validation import validate_floats
 
 
 def symlog(x: ArrayLike) -> jax.Array:
-    """`sign(x) * log(1 + |x|)`, as in DreamerV3 (Hafner et al., 2023). Its slope at 0 is 1.
+    """Squashes values by `sign(x) * log(1 + |x|)`, as in DreamerV3 (Hafner et al., 2023). Its slope at 0 is 1.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array shaped like `x`, in at least float32.
 
     Examples:
         >>> import jaxreplay as jxr
@@ -20,12 +26,26 @@ def symlog(x: ArrayLike) -> jax.Array:
 
 
 def symexp(x: ArrayLike) -> jax.Array:
-    """`sign(x) * (exp(|x|) - 1)`, the inverse of `symlog`."""
+    """Undoes `symlog`, by `sign(x) * (exp(|x|) - 1)`.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array shaped like `x`, in at least float32.
+    """
     return _symexp(validate_floats("x", x))
 
 
 def signed_hyperbolic(x: ArrayLike, eps: Scalar = 1e-3) -> jax.Array:
-    """`sign(x) * (sqrt(|x| + 1) - 1) + eps * x`, R2D2's rescaling of values (Pohlen et al., 2018).
+    """Squashes values by `sign(x) * (sqrt(|x| + 1) - 1) + eps * x`, as R2D2 does (Pohlen et al., 2018).
+
+    Args:
+        x: An array of any shape.
+        eps: The slope that the squashing keeps for very large values, a scalar of at least 0.
+
+    Returns:
+        An array shaped like `x`, in at least float32.
 
     Examples:
         >>> import jaxreplay as jxr
@@ -37,7 +57,15 @@ def signed_hyperbolic(x: ArrayLike, eps: Scalar = 1e-3) -> jax.Array:
 
 
 def signed_parabolic(x: ArrayLike, eps: Scalar = 1e-3) -> jax.Array:
-    """The inverse of `signed_hyperbolic` with the same `eps`, in a form that cancels no digits."""
+    """Undoes `signed_hyperbolic` with the same `eps`, in a form that cancels no digits.
+
+    Args:
+        x: An array of any shape.
+        eps: The slope that the squashing keeps for very large values, a scalar of at least 0.
+
+    Returns:
+        An array shaped like `x`, in at least float32.
+    """
     check_number("eps", eps, 0, ends="[)")
     return _parabolic(validate_floats("x", x), eps)
 

@@ -19,20 +19,22 @@ def discounted_returns(
     time_axis: int | None = None,
     skip: ArrayLike | None = None,
 ) -> jax.Array:
-    """The discounted sum of the rewards from each step to the end of its episode.
+    """Computes the discounted sum of the rewards from each step to the end of its episode.
 
-    `G[t] = r[t] + gamma r[t+1] + gamma^2 r[t+2] + ...`, for at most `horizon` terms. An unfinished
-    episode is summed as far as it goes. The result is differentiable.
+    It is `G[t] = r[t] + gamma r[t+1] + gamma^2 r[t+2] + ...`, for at most `horizon` terms. An unfinished episode is
+    summed as far as it goes. The result is differentiable.
 
     Args:
-        rewards: `[T]`, or any shape with time on `time_axis`.
-        done: True on an episode's last step. Shaped like `rewards`, whose trailing axes it may lack.
-        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `done`.
-        horizon: The most rewards in one sum, at least 1; it may be traced. None sets no limit.
-        mask: Shaped like `done`. A false row gives 0, is never read and ends the episode before it.
-        time_axis: Required when `rewards` has more than one axis.
-        skip: Shaped like `done`, true for rows that are not the agent's moves. They give 0. The step before a run of
-            them in its episode, if there is one, takes the run's rewards undiscounted, and counts once in `horizon`.
+        rewards: The reward of each step, `[T]` or any shape with time on `time_axis`, such as `[T, num_envs]`.
+        done: Bools, true on an episode's last step. They have the shape of `rewards`, or only its leading axes if each
+            step has several rewards.
+        gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `done`.
+        horizon: The most rewards in one sum, an integer scalar of at least 1 that may be traced. None sets no limit.
+        mask: Bools shaped like `done`, false for padding. Such a row gives 0, is never read, and ends the episode
+            before it.
+        time_axis: Which axis is time. It is required when `rewards` has more than one axis.
+        skip: Bools shaped like `done`, true for rows that are not the agent's moves. They give 0. The step before a run
+            of them in its episode, if there is one, takes the run's rewards undiscounted, and counts once in `horizon`.
 
     Returns:
         An array shaped like `rewards`, in at least float32.
@@ -71,10 +73,12 @@ def episode_totals(
     An unfinished episode gets its sum so far. The result is differentiable.
 
     Args:
-        rewards: `[T]`, or any shape with time on `time_axis`.
-        done: True on an episode's last step. Shaped like `rewards`, whose trailing axes it may lack.
-        mask: Shaped like `done`. A false row gives 0, is never read and ends the episode before it.
-        time_axis: Required when `rewards` has more than one axis.
+        rewards: The reward of each step, `[T]` or any shape with time on `time_axis`, such as `[T, num_envs]`.
+        done: Bools, true on an episode's last step. They have the shape of `rewards`, or only its leading axes if each
+            step has several rewards.
+        mask: Bools shaped like `done`, false for padding. Such a row gives 0, is never read, and ends the episode
+            before it.
+        time_axis: Which axis is time. It is required when `rewards` has more than one axis.
 
     Returns:
         An array shaped like `rewards`, in at least float32.

@@ -24,19 +24,22 @@ def lambda_returns(
     time_axis: int | None = None,
     stop_gradient: bool = True,
 ) -> jax.Array:
-    """The targets of TD(lambda), or of Peng's Q(lambda) when `next_values` are the largest Q-values.
+    """Computes the targets of TD(lambda), or of Peng's Q(lambda) when `next_values` are the largest Q-values.
 
-    `G[t] = r[t] + d[t] ((1 - lam) V'[t] + lam G[t+1])`, and `r[t] + d[t] V'[t]` at an end.
+    They are `G[t] = r[t] + d[t] ((1 - lam) V'[t] + lam G[t+1])`, and `r[t] + d[t] V'[t]` at an end.
 
     Args:
-        rewards: `[T]`, or any shape with time on `time_axis`.
+        rewards: The reward of each step, `[T]` or any shape with time on `time_axis`, such as `[T, num_envs]`.
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
-        terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
-        truncated: Ends an episode and keeps the bootstrap. Shaped like `terminated`; None means never.
-        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `terminated`.
-        lam: The trace decay: a scalar in `[0, 1]`, or shaped like `terminated`.
-        mask: Shaped like `terminated`. A false row gives 0, is never read and truncates the one before it.
-        time_axis: Required when `rewards` has more than one axis.
+        terminated: Bools, true where an episode and its value end. They have the shape of `rewards`, or only its
+            leading axes if each step has several rewards.
+        truncated: Bools shaped like `terminated`, true where an episode is cut short and its value goes on, as at a
+            time limit. None means never.
+        gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `terminated`.
+        lam: The trace decay, as a scalar in `[0, 1]` or an array shaped like `terminated`.
+        mask: Bools shaped like `terminated`, false for padding. Such a row gives 0, is never read, and makes the row
+            before it count as truncated.
+        time_axis: Which axis is time. It is required when `rewards` has more than one axis.
         stop_gradient: Whether the result is a constant under differentiation.
 
     Returns:
@@ -83,20 +86,23 @@ def n_step_returns(
     time_axis: int | None = None,
     stop_gradient: bool = True,
 ) -> jax.Array:
-    """The discounted sum of `n` rewards, bootstrapped from the state that they lead to.
+    """Computes the discounted sum of `n` rewards, bootstrapped from the state that they lead to.
 
-    `G[t] = r[t] + gamma r[t+1] + ... + gamma^(m-1) (r[u] + d[u] V'[u])` with `u = t + m - 1`, where
-    `m` is `n`, or fewer if an end comes first. The cost grows with `log(n)`.
+    It is `G[t] = r[t] + gamma r[t+1] + ... + gamma^(m-1) (r[u] + d[u] V'[u])` with `u = t + m - 1`, where `m` is `n`,
+    or fewer if an end comes first. The cost grows with `log(n)`.
 
     Args:
-        rewards: `[T]`, or any shape with time on `time_axis`.
+        rewards: The reward of each step, `[T]` or any shape with time on `time_axis`, such as `[T, num_envs]`.
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
-        terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
-        truncated: Ends an episode and keeps the bootstrap. Shaped like `terminated`; None means never.
-        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `terminated`.
-        n: The most rewards in one sum, at least 1. It may be traced, and may exceed T.
-        mask: Shaped like `terminated`. A false row gives 0, is never read and truncates the one before it.
-        time_axis: Required when `rewards` has more than one axis.
+        terminated: Bools, true where an episode and its value end. They have the shape of `rewards`, or only its
+            leading axes if each step has several rewards.
+        truncated: Bools shaped like `terminated`, true where an episode is cut short and its value goes on, as at a
+            time limit. None means never.
+        gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `terminated`.
+        n: The most rewards in one sum, an integer scalar of at least 1. It may be traced, and may exceed `T`.
+        mask: Bools shaped like `terminated`, false for padding. Such a row gives 0, is never read, and makes the row
+            before it count as truncated.
+        time_axis: Which axis is time. It is required when `rewards` has more than one axis.
         stop_gradient: Whether the result is a constant under differentiation.
 
     Returns:
@@ -140,22 +146,26 @@ def retrace(
     time_axis: int | None = None,
     stop_gradient: bool = True,
 ) -> jax.Array:
-    """Retrace targets for the Q-value of each step's own action (Munos et al., 2016).
+    """Computes Retrace targets for the Q-value of each step's own action (Munos et al., 2016).
 
-    `G[t] = r[t] + d[t] (V'[t] + lam min(1, next_ratios[t]) (G[t+1] - next_q[t]))`. At an end it is
-    `r[t] + d[t] V'[t]`: no next action was taken, so `next_q` and `next_ratios` are not read there.
+    They are `G[t] = r[t] + d[t] (V'[t] + lam min(1, next_ratios[t]) (G[t+1] - next_q[t]))`, and `r[t] + d[t] V'[t]` at
+    an end. No next action was taken there, so `next_q` and `next_ratios` are not read.
 
     Args:
-        rewards: `[T]`, or any shape with time on `time_axis`.
+        rewards: The reward of each step, `[T]` or any shape with time on `time_axis`, such as `[T, num_envs]`.
         next_q: The Q-value of `next_obs` and the action taken there, shaped like `rewards`.
         next_values: The Q-value of `next_obs` expected under the target policy, shaped like `rewards`.
-        next_ratios: `pi / mu` of the action taken at `next_obs`. Shaped like `rewards` or `terminated`.
-        terminated: Ends an episode and its value. Shaped like `rewards`, whose trailing axes it may lack.
-        truncated: Ends an episode and keeps the bootstrap. Shaped like `terminated`; None means never.
-        gamma: The discount: a scalar in `[-1, 1]`, or shaped like `terminated`.
-        lam: The trace decay: a scalar in `[0, 1]`, or shaped like `terminated`.
-        mask: Shaped like `terminated`. A false row gives 0, is never read and truncates the one before it.
-        time_axis: Required when `rewards` has more than one axis.
+        next_ratios: The probability of the action taken at `next_obs` under the target policy, divided by that under
+            the policy that acted. It is shaped like `rewards` or `terminated`.
+        terminated: Bools, true where an episode and its value end. They have the shape of `rewards`, or only its
+            leading axes if each step has several rewards.
+        truncated: Bools shaped like `terminated`, true where an episode is cut short and its value goes on, as at a
+            time limit. None means never.
+        gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `terminated`.
+        lam: The trace decay, as a scalar in `[0, 1]` or an array shaped like `terminated`.
+        mask: Bools shaped like `terminated`, false for padding. Such a row gives 0, is never read, and makes the row
+            before it count as truncated.
+        time_axis: Which axis is time. It is required when `rewards` has more than one axis.
         stop_gradient: Whether the result is a constant under differentiation.
 
     Returns:
