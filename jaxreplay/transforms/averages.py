@@ -34,13 +34,13 @@ class AveragedWindowState(Node):
 
 @dataclasses.dataclass(frozen=True)
 class RunningExpWeightedAverage(Settings, leaves=("rate",)):
-    """An average that each row `x` changes to `(1 - rate) * mean + rate * x`, without bias correction.
+    """Keeps an average that each row `x` changes to `(1 - rate) * mean + rate * x`, without bias correction.
 
     Attributes:
         rate: The weight of the newest row, in `(0, 1]`.
 
     Examples:
-        >>> import jaxreplay as jxr, numpy as np
+        >>> import numpy as np, jaxreplay as jxr
         >>> average = jxr.RunningExpWeightedAverage(0.5)
         >>> round(float(average.mean(average.update(average.init(0.0), np.array([4.0, 8.0])))), 4)
         5.0
@@ -52,25 +52,41 @@ class RunningExpWeightedAverage(Settings, leaves=("rate",)):
         check_number("rate", self.rate, 0, 1, ends="(]")
 
     def init(self, first_value: PyTree) -> ExpWeightedAverageState:
-        """A state whose mean is `first_value`: one item, without batch axes. What is not finite starts at 0."""
+        """Makes a state whose mean is `first_value`.
+
+        Args:
+            first_value: One value without batch axes, which is any pytree of arrays `[*S]`. An element that is not
+                finite starts at 0.
+        """
         first, dropped = _finite_copy(first_value)
         return ExpWeightedAverageState(jax.tree.map(Sum.of, first), dropped)
 
     def update(
         self, state: ExpWeightedAverageState, x: PyTree, *, mask: ArrayLike | None = None, axis_name: AxisName = None
     ) -> ExpWeightedAverageState:
-        """As `RunningStandardization.update`. Rows count in row-major order, device after device."""
+        """Takes one value or a batch of them into the average, and returns the new state.
+
+        The rows count in row-major order, and with `axis_name` one device after another. A NaN or infinity is left out
+        of its own element's average, and counted in `dropped`.
+
+        Args:
+            state: What `init` or an earlier update returned.
+            x: A pytree like the one given to `init`, with leaves `[*B, *S]`. All leaves have the same batch axes
+                `[*B]`, which may be none.
+            mask: Bools `[*B]`, false for the rows to leave out, whatever they hold.
+            axis_name: The name of a mapped axis whose devices all take in each other's rows.
+        """
         check_state(state, ExpWeightedAverageState)
         like = map_nodes(lambda mean: mean.high, state.means)
         return self._update(state, *validate_batch(x, mask, like), axis_name=axis_name)
 
     def mean(self, state: ExpWeightedAverageState) -> PyTree:
-        """The average, shaped like the first value."""
+        """Returns the average, as a pytree like the first value with leaves `[*S]`."""
         check_state(state, ExpWeightedAverageState)
         return map_nodes(lambda mean: mean.value, state.means)
 
     def dropped(self, state: ExpWeightedAverageState) -> PyTree:
-        """As `RunningStandardization.dropped`."""
+        """Returns how many values of each element were left out as not finite, as a pytree of int32 `[*S]`."""
         check_state(state, ExpWeightedAverageState)
         return as_counts(state.dropped)
 
@@ -97,13 +113,13 @@ class RunningExpWeightedAverage(Settings, leaves=("rate",)):
 
 @dataclasses.dataclass(frozen=True)
 class RunningAveragedWindow(Settings):
-    """The mean of the latest `window` rows. The first value is one of them until it is pushed out.
+    """Keeps the mean of the latest `window` rows. The first value is one of them until it is pushed out.
 
     Attributes:
         window: The most rows that count.
 
     Examples:
-        >>> import jaxreplay as jxr, numpy as np
+        >>> import numpy as np, jaxreplay as jxr
         >>> average = jxr.RunningAveragedWindow(2)
         >>> state = average.update(average.init(0.0), 4.0)
         >>> float(average.mean(state)), float(average.mean(average.update(state, np.array([1, 2, 3]))))
@@ -116,7 +132,12 @@ class RunningAveragedWindow(Settings):
         check_size("window", self.window)
 
     def init(self, first_value: PyTree) -> AveragedWindowState:
-        """A state that holds one row, `first_value`: one item, without batch axes. What is not finite is left out."""
+        """Makes a state whose window holds one row, `first_value`.
+
+        Args:
+            first_value: One value without batch axes, which is any pytree of arrays `[*S]`. An element that is not
+                finite is left out.
+        """
         first, dropped = _finite_copy(first_value)
 
         def start(leaf: jax.Array, dropped: Sum) -> tuple[jax.Array, ...]:
@@ -129,16 +150,30 @@ class RunningAveragedWindow(Settings):
     def update(
         self, state: AveragedWindowState, x: PyTree, *, mask: ArrayLike | None = None, axis_name: AxisName = None
     ) -> AveragedWindowState:
-        """As `RunningStandardization.update`. Rows count in row-major order, device after device."""
+        """Takes one value or a batch of them into the average, and returns the new state.
+
+        The rows count in row-major order, and with `axis_name` one device after another. A NaN or infinity is left out
+        of its own element's average, and counted in `dropped`.
+
+        Args:
+            state: What `init` or an earlier update returned.
+            x: A pytree like the one given to `init`, with leaves `[*B, *S]`. All leaves have the same batch axes
+                `[*B]`, which may be none.
+            mask: Bools `[*B]`, false for the rows to leave out, whatever they hold.
+            axis_name: The name of a mapped axis whose devices all take in each other's rows.
+        """
         return self._update(state, *validate_batch(x, mask, self._row_spec(state)), axis_name=axis_name)
 
     def mean(self, state: AveragedWindowState) -> PyTree:
-        """The average, shaped like the first value."""
+        """Returns the average, as a pytree like the first value with leaves `[*S]`."""
         self._row_spec(state)
         return jax.tree.map(lambda rows, n: rows.sum(-1) / jnp.maximum(n, 1).astype(rows.dtype), state.rows, state.size)
 
     def dropped(self, state: AveragedWindowState) -> PyTree:
-        """As `RunningStandardization.dropped`. Such a value pushes none out of the window."""
+        """Returns how many values of each element were left out as not finite, as a pytree of int32 `[*S]`.
+
+        Such a value pushes no other out of the window.
+        """
         self._row_spec(state)
         return as_counts(state.dropped)
 

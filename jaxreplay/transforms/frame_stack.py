@@ -20,19 +20,19 @@ class FrameStackState(Node):
 
 @dataclasses.dataclass(frozen=True)
 class FrameStack(Settings):
-    """The latest `length` observations of one environment, oldest first.
+    """Stacks the latest `length` observations of one environment, oldest first, for the agent to act on.
 
-    Reset it at every `terminated` or `truncated`, and it equals what a buffer with
-    `frame_stack=length` and `frame_padding=padding` rebuilds from single frames. Use `jax.vmap` for many
-    environments.
+    Reset it at every `terminated` or `truncated`, and it equals what a buffer with `frame_stack=length` and
+    `frame_padding=padding` rebuilds from single frames. Use `jax.vmap` for many environments.
 
     Attributes:
-        length: The frames in a stack, on a new first axis of every leaf.
-        padding: What stands for frames before the episode's start: "zeros", or with "edge" its first frame,
-            as in Gymnasium's `FrameStackObservation` by default.
+        length: How many frames a stack has, on a new first axis of every leaf.
+        padding: What stands for the frames before the episode's start. "zeros" gives zeros, and "edge" repeats its
+            first frame, as Gymnasium's `FrameStackObservation` does by default.
 
     Examples:
-        >>> stack = FrameStack(3)
+        >>> import jaxreplay as jxr
+        >>> stack = jxr.FrameStack(3)
         >>> state = stack.update(stack.init(1), 2, reset=False)
         >>> stack.read(state).tolist(), stack.read(stack.update(state, 7, reset=True)).tolist()
         ([0, 1, 2], [0, 0, 7])
@@ -47,17 +47,27 @@ class FrameStack(Settings):
         check_choice("padding", self.padding, ("zeros", "edge"))
 
     def init(self, obs: PyTree) -> FrameStackState:
-        """The stack at the first observation of an episode."""
+        """Makes the state at the start of an episode.
+
+        Args:
+            obs: The episode's first observation, which is any pytree of arrays `[*S]` without batch axes.
+        """
         zeros = jax.tree.map(lambda leaf: jnp.zeros((self.length, *leaf.shape), leaf.dtype), spec_of("obs", obs))
         return self.update(FrameStackState(zeros), obs, reset=True)
 
     def update(self, state: FrameStackState, obs: PyTree, *, reset: ArrayLike) -> FrameStackState:
-        """Appends the observation to act on next. With `reset`, it is the first of a new episode."""
+        """Appends the observation to act on next, and returns the new state.
+
+        Args:
+            state: What `init` or an earlier update returned.
+            obs: One observation like that given to `init`, with leaves `[*S]`.
+            reset: A bool scalar, true if `obs` is the first of a new episode.
+        """
         frame = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), self._frames(state))
         return _push(state, validate("obs", obs, frame), validate_flags("reset", reset, ()), padding=self.padding)
 
     def read(self, state: FrameStackState) -> PyTree:
-        """The stack: each leaf of the observation as `[length, ...]`."""
+        """Returns the stack, as a pytree like an observation with leaves `[length, *S]`, oldest frame first."""
         # A copy, which outlives a donation of the state.
         return jax.tree.map(jnp.copy, self._frames(state))
 

@@ -47,11 +47,27 @@ class Normalizer(Standardizer, abc.ABC, leaves=("clip",)):
         check_number("clip", self.clip, 0, ends="(]")
 
     def normalize(self, state: StandardizationState, x: PyTree) -> PyTree:
-        """Normalizes leaves `[*B, *S]` to floats of the same shape. The state does not learn from them."""
+        """Normalizes one value or a batch of them. The state does not learn from them, which takes `update`.
+
+        Args:
+            state: What `init` or `update` returned.
+            x: A pytree like the example, with leaves `[*B, *S]` for any batch axes `[*B]`, which may be none.
+
+        Returns:
+            A pytree of floats with the structure and shapes of `x`.
+        """
         return self._normalize(state, validate_batch(x, None, means_of(state))[0])
 
     def denormalize(self, state: StandardizationState, x: PyTree) -> PyTree:
-        """The inverse of `normalize`, wherever that did not clip."""
+        """Undoes `normalize`, wherever that did not clip.
+
+        Args:
+            state: What `init` or `update` returned.
+            x: Normalized values, as a pytree like the example with leaves `[*B, *S]`.
+
+        Returns:
+            A pytree of floats with the structure and shapes of `x`.
+        """
         return self._denormalize(state, validate_batch(x, None, means_of(state))[0])
 
     @compiled
@@ -69,15 +85,32 @@ class Normalizer(Standardizer, abc.ABC, leaves=("clip",)):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class StandardNormalizer(Normalizer):
-    """Maps `x` to `clip((x - mean) / max(std, 1e-8))`, with the moments of `RunningStandardization`.
+    """Normalizes each element of an observation to `clip((x - mean) / max(std, 1e-8))`.
+
+    The mean and the standard deviation are those of all that `update` has seen, as in `RunningStandardization`.
+
+    **The default `prior_count=1` leaves small-scale data too small.** It adds about `1 / n` to the variance after `n`
+    rows, so data of standard deviation `s` needs many more than `1 / s^2` rows before it comes out with a standard
+    deviation of 1. This is the standard deviation that normal data of mean 0 comes out with:
+
+    | `s`   | after 1,000 rows | after 10,000 | after 1,000,000 |
+    | ----- | ---------------- | ------------ | --------------- |
+    | 0.1   | 0.95             | 1.0          | 1.0             |
+    | 0.01  | 0.30             | 0.71         | 1.0             |
+    | 0.001 | 0.03             | 0.10         | 0.71            |
+
+    With `prior_count=0` it is 1 in every case. Then update with a batch before you normalize: after a single row the
+    standard deviation is 0, and any other value comes out as `clip` or `-clip`.
 
     Attributes:
-        clip: The largest magnitude returned; `math.inf` for no clipping.
-        min_rate: As in `RunningStandardization`.
-        prior_count: As in `RunningStandardization`.
+        clip: The largest magnitude that `normalize` returns. `math.inf` turns clipping off.
+        min_rate: The least share of the way to a batch's mean that one update moves the mean, in `[0, 1)`. The variance
+            never forgets.
+        prior_count: The statistics start as if they had seen this many samples of mean 0 and variance 1, which are
+            never removed. With 0 they are exact, and the standard deviation is 1 until data comes.
 
     Examples:
-        >>> import jaxreplay as jxr, numpy as np
+        >>> import numpy as np, jaxreplay as jxr
         >>> normalizer = jxr.StandardNormalizer(prior_count=0)
         >>> obs = np.array([[7.0, 1.0], [7.0, 3.0]])
         >>> state = normalizer.update(normalizer.init(obs[0]), obs)
@@ -95,22 +128,33 @@ class StandardNormalizer(Normalizer):
 
 @dataclasses.dataclass(frozen=True)
 class MinMaxNormalizer(Normalizer, leaves=("space",)):
-    """Maps `[low, high]` to `[-1, 1]`, unclipped, and standardizes elements that lack either bound.
+    """Maps each element's bounds `[low, high]` to `[-1, 1]`, and standardizes the elements that lack either bound.
 
-    A bound of magnitude 1e20 or more counts as none. An element with `low == high` gives 0.
+    Elements with both bounds are not clipped, and one with `low == high` gives 0. A bound of magnitude 1e20 or more
+    counts as none.
+
+    The other elements are treated as by [`StandardNormalizer`][jaxreplay.StandardNormalizer], so the default
+    `prior_count=1` leaves them too small if their scale is small. One of standard deviation 0.01 comes out with 0.3
+    after 1,000 rows, and with 1 under `prior_count=0`.
 
     Attributes:
         space: A `Box`, or a pytree of them with the structure of the data.
-        clip: As in `StandardNormalizer`, for the standardized elements only.
-        min_rate: As in `RunningStandardization`.
-        prior_count: As in `RunningStandardization`.
+        clip: The largest magnitude that `normalize` returns for a standardized element.
+        min_rate: The least share of the way to a batch's mean that one update moves the mean, in `[0, 1)`. The variance
+            never forgets.
+        prior_count: The statistics start as if they had seen this many samples of mean 0 and variance 1, which are
+            never removed. With 0 they are exact, and the standard deviation is 1 until data comes.
 
     Examples:
-        >>> import jaxreplay as jxr, numpy as np
+        The first element lies between 0 and 4, and the second has no upper bound:
+
+        >>> import numpy as np, jaxreplay as jxr
         >>> space = jxr.Box(0.0, [4.0, np.inf])
-        >>> normalizer = jxr.MinMaxNormalizer(space)
-        >>> normalizer.normalize(normalizer.init(space.zeros()), np.array([3.0, 50.0])).tolist()
-        [0.5, 10.0]
+        >>> normalizer = jxr.MinMaxNormalizer(space, prior_count=0)
+        >>> obs = np.array([[0.0, 10.0], [3.0, 30.0]])
+        >>> state = normalizer.update(normalizer.init(obs[0]), obs)
+        >>> normalizer.normalize(state, obs).tolist()
+        [[-1.0, -1.0], [0.5, 1.0]]
     """
 
     space: PyTree
@@ -131,7 +175,11 @@ class MinMaxNormalizer(Normalizer, leaves=("space",)):
         return hash((*leaves, structure))
 
     def init(self, example: PyTree) -> StandardizationState:
-        """A state that has seen nothing. `example` is one item, with the shapes of `space`."""
+        """Makes a state that has seen nothing.
+
+        Args:
+            example: One value without batch axes, whose leaves have the shapes `[*S]` of the boxes in `space`.
+        """
         state = super().init(example)
         self._check_space("example", state)
         return state

@@ -22,12 +22,12 @@ _LIKE = "Give it the shapes of grads."
 
 
 class ClippedGrads(Node):
-    """What `clip_grad_norms` gives. Each field is a list or dict with an entry for each group.
+    """What `clip_grad_norms` returns. Each field is a list or dict with an entry for each group.
 
     Attributes:
-        grads: The clipped groups.
+        grads: The clipped groups, in the structure and shapes that they were given in.
         norms: Each group's norm before clipping, a scalar.
-        clipped_norms: `min(norm, max_norm)`, a scalar.
+        clipped_norms: Each group's `min(norm, max_norm)`, a scalar.
     """
 
     grads: Any
@@ -36,12 +36,15 @@ class ClippedGrads(Node):
 
 
 def sgd_optimizer(lr: LearningRate = 1e-3, *, maximize: bool) -> "optax.GradientTransformationExtraArgs":
-    """Steps by `lr * grads`.
+    """Makes an optax optimizer that steps by `lr * grads`.
 
     Args:
-        lr: A number, an optax schedule, or a `Parameter`, `LinearParameter` or `DecayParameter`
-            of one value, which is stepped once for each update.
+        lr: The learning rate. It is a number, an optax schedule, or a `Parameter`, `LinearParameter` or
+            `DecayParameter` of one value, which is stepped once for each update.
         maximize: Whether to step along the gradient rather than against it.
+
+    Returns:
+        A gradient transformation whose updates have the structure and shapes of the gradients.
 
     Examples:
         >>> import jax.numpy as jnp, jaxreplay as jxr
@@ -58,14 +61,20 @@ def sgd_optimizer(lr: LearningRate = 1e-3, *, maximize: bool) -> "optax.Gradient
 def adam_optimizer(
     lr: LearningRate = 1e-3, *, maximize: bool, beta1: Scalar = 0.9, beta2: Scalar = 0.999, eps: Scalar = 1e-7
 ) -> "optax.GradientTransformationExtraArgs":
-    """Steps by `lr * m / (sqrt(v) + eps)`, with bias-corrected averages `m` of `g` and `v` of `g^2`.
+    """Makes an optax optimizer that steps as Adam does, by `lr * m / (sqrt(v) + eps)`.
+
+    `m` and `v` are the bias-corrected averages of the gradients and of their squares.
 
     Args:
-        lr: As in `sgd_optimizer`.
+        lr: The learning rate. It is a number, an optax schedule, or a `Parameter`, `LinearParameter` or
+            `DecayParameter` of one value, which is stepped once for each update.
         maximize: Whether to step along the gradient rather than against it.
         beta1: The share of `m` that a step keeps, in `[0, 1)`.
-        beta2: The same for `v`.
-        eps: Keeps the step finite where `v` is 0.
+        beta2: The share of `v` that a step keeps, in `[0, 1)`.
+        eps: A small number that keeps the step finite where `v` is 0.
+
+    Returns:
+        A gradient transformation whose updates have the structure and shapes of the gradients.
 
     Examples:
         >>> import jax.numpy as jnp, jaxreplay as jxr
@@ -90,15 +99,18 @@ def adam_optimizer(
 
 
 def adaptive_optimizer(eps: Scalar, *, maximize: bool) -> "optax.GradientTransformationExtraArgs":
-    """Steps by `u / max(sqrt(g . u / eps), 2e-8)`, with the dot product over all parameters.
+    """Makes an optax optimizer whose steps have a fixed length, `u / max(sqrt(g . u / eps), 2e-8)`.
 
-    `u` is the `natural_grads` of `update(grads, state, params, natural_grads=None)`, or `g` itself,
-    and then the step has length `sqrt(eps)`. A negative `g . u` raises when concrete, and under a
-    trace gives a step of zero.
+    `g` is the gradient, and the dot product runs over all parameters. `u` is the `natural_grads` of
+    `update(grads, state, params, natural_grads=None)`, a pytree shaped like `grads`. Without it `u` is `g` itself, and
+    the step has length `sqrt(eps)`. A negative `g . u` raises when concrete, and under a trace gives a step of zero.
 
     Args:
         eps: The squared length of a step, in the metric that made the natural gradient.
         maximize: Whether to step along the gradient rather than against it.
+
+    Returns:
+        A gradient transformation whose updates have the structure and shapes of the gradients.
 
     Examples:
         >>> import jax.numpy as jnp, jaxreplay as jxr
@@ -127,11 +139,16 @@ def adaptive_optimizer(eps: Scalar, *, maximize: bool) -> "optax.GradientTransfo
 
 
 def clip_grad_norms(groups: Any, max_norm: Scalar = math.inf) -> ClippedGrads:
-    """Multiplies each group by `min(1, max_norm / (norm + 1e-6))`, with the L2 norm of all its leaves.
+    """Clips the norm of each group of gradients, such as an actor's and a critic's, on its own.
+
+    A group is multiplied by `min(1, max_norm / (norm + 1e-6))`, where `norm` is the L2 norm of all its leaves.
 
     Args:
-        groups: A list or dict of pytrees of gradients.
-        max_norm: Infinity, 0 or less turns clipping off, leaving only the norms to report.
+        groups: A list or dict whose entries are pytrees of gradients, of any shapes.
+        max_norm: The largest norm, a scalar. Infinity, 0 or less turns clipping off, and the norms are still reported.
+
+    Returns:
+        The clipped groups in the shapes that they had, and a scalar norm for each before and after.
 
     Examples:
         >>> import jax.numpy as jnp, jaxreplay as jxr

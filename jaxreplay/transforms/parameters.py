@@ -32,9 +32,15 @@ class TableParameter(Settings, abc.ABC):
         object.__setattr__(self, "shape", as_shape(self.shape))
 
     def read(self, state: Any, index: Index = ()) -> jax.Array:
-        """The values `[*V]` at `index`, or the whole table without one. Nothing is counted.
+        """Returns the present values, and counts no visit.
 
-        A traced index outside the table reads as 0.
+        Args:
+            state: What `init` or an update returned.
+            index: A tuple with one int or int array `[*V]` for each axis of `shape`, or nothing for the whole table. An
+                index outside the table raises when concrete, and under a trace reads as 0.
+
+        Returns:
+            Floats `[*V]`, or `[*shape]` without an index. A parameter of one value gives a scalar.
         """
         self._check(state)
         whole = isinstance(index, tuple) and not index
@@ -62,27 +68,38 @@ class CountedParameter(TableParameter):
     _state_type = ParameterState
 
     def init(self) -> ParameterState:
-        """A state in which no cell has been visited."""
+        """Makes a state in which no cell of the table `[*shape]` has been visited."""
         return ParameterState(Sum.zeros(self.shape, default_float()))
 
     def update(self, state: ParameterState, index: Index = ()) -> ParameterState:
-        """Counts a visit to each cell that `index` names, as often as it names it.
+        """Counts a visit to each cell that `index` names, as often as it names it, and returns the new state.
 
         Args:
             state: What `init` or an earlier update returned.
-            index: A tuple with one int or int array `[*V]` for each axis of `shape`. One outside
-                the table raises when concrete, and under a trace is not counted.
+            index: A tuple with one int or int array `[*V]` for each axis of `shape`, so a parameter of one value needs
+                none. An index outside the table raises when concrete, and under a trace is not counted.
         """
         self._check(state)
         return _count(state, Cells.validate(index, self.shape))
 
     def step(self, state: ParameterState, index: Index = ()) -> tuple[ParameterState, jax.Array]:
-        """`update`, then `read`: the new state and the values `[*V]`."""
+        """Calls `update` with these arguments, and then `read` at the same index.
+
+        Returns:
+            The new state, and the values `[*V]` of the visited cells. A parameter of one value gives a scalar.
+        """
         state = self.update(state, index)
         return state, self.read(state, index)
 
     def schedule(self, k: Any) -> jax.Array:
-        """What the `(k + 1)`-th `step` of a cell returns. The bound method is an optax schedule."""
+        """Returns the value after `k + 1` visits, without a state. The bound method is an optax schedule.
+
+        Args:
+            k: How many steps came before this one, as a number or an array of any shape.
+
+        Returns:
+            Floats shaped like `k`, which are what the `(k + 1)`-th `step` of a cell returns.
+        """
         k = as_array("k", k)
         return self._schedule(validate_array("k", k, k.shape, default_float()))
 
@@ -100,13 +117,13 @@ class CountedParameter(TableParameter):
 
 @dataclasses.dataclass(frozen=True)
 class Parameter(CountedParameter, leaves=("value", "min_value", "max_value")):
-    """A constant, to stand where a changing parameter could.
+    """A constant with the methods of a changing parameter, so that it can stand in for one.
 
     Attributes:
         value: The constant, before clipping.
         min_value: The least that is returned, if given.
         max_value: The most that is returned, if given.
-        shape: The table's shape; `()` for one value.
+        shape: The shape of a table whose cells each count their own visits, or `()` for one value.
 
     Examples:
         >>> import jaxreplay as jxr
@@ -132,13 +149,15 @@ class Parameter(CountedParameter, leaves=("value", "min_value", "max_value")):
 
 @dataclasses.dataclass(frozen=True)
 class LinearParameter(CountedParameter, leaves=("value", "threshold_value", "n")):
-    """After `c` visits, `value + (threshold_value - value) * min(c / n, 1)`.
+    """A value that moves in a straight line from `value` to `threshold_value`, such as an exploration rate.
+
+    After `c` visits it is `value + (threshold_value - value) * min(c / n, 1)`.
 
     Attributes:
         value: The value before any visit.
         threshold_value: The value from visit `n` on. It may be above or below `value`.
         n: How many visits the change takes.
-        shape: The table's shape; `()` for one value.
+        shape: The shape of a table whose cells each count their own visits, or `()` for one value.
 
     Examples:
         >>> import jaxreplay as jxr
@@ -168,14 +187,16 @@ class LinearParameter(CountedParameter, leaves=("value", "threshold_value", "n")
 
 @dataclasses.dataclass(frozen=True)
 class DecayParameter(CountedParameter, leaves=("value", "exp", "min_value", "max_value")):
-    """After `c` visits, `value / max(c, 1) ** exp`.
+    """A value that falls with the number of visits, such as a tabular learning rate.
+
+    After `c` visits it is `value / max(c, 1) ** exp`.
 
     Attributes:
         value: The value up to the first visit, before clipping.
-        exp: The power of the decay; with 1, a learning rate gives the mean of the targets.
+        exp: The power of the decay. With 1, a learning rate gives the mean of the targets.
         min_value: The least that is returned, if given.
         max_value: The most that is returned, if given.
-        shape: The table's shape; `()` for one value.
+        shape: The shape of a table whose cells each count their own visits, or `()` for one value.
 
     Examples:
         Three environments step at once, and two of them visit the same state-action pair:

@@ -23,10 +23,11 @@ class PercentileScaleState(Node):
 
 @dataclasses.dataclass(frozen=True)
 class PercentileScale(Settings, leaves=("low", "high", "rate", "floor")):
-    """DreamerV3's scale of returns (Hafner et al., 2023): the range between two percentiles, and at least `floor`.
+    """Keeps DreamerV3's scale of returns (Hafner et al., 2023), which is the range between two percentiles.
 
-    Each percentile of a batch is interpolated as by `numpy.percentile`, and moves an average that starts at 0 and
-    has no bias correction. Divide advantages by `read(state)` after the update.
+    Each percentile of a batch is interpolated as by `numpy.percentile`, and moves an average that starts at 0 and has
+    no bias correction. The scale is the distance between the two averages, and at least `floor`. Divide advantages by
+    `read(state)` after the update.
 
     Attributes:
         low: The lower percentile, from 0 to 100.
@@ -35,10 +36,11 @@ class PercentileScale(Settings, leaves=("low", "high", "rate", "floor")):
         floor: The least scale, above 0, so that small returns are not blown up.
 
     Examples:
-        >>> import jaxreplay as jxr, numpy as np
+        >>> import numpy as np, jaxreplay as jxr
         >>> scale = jxr.PercentileScale(rate=0.5)
-        >>> float(scale.read(scale.init())), round(float(scale.read(scale.update(scale.init(), np.arange(101)))), 4)
-        (1.0, 45.0)
+        >>> state = scale.update(scale.init(), np.arange(101))  # the percentiles are 5 and 95
+        >>> round(float(scale.read(state)), 4)
+        45.0
     """
 
     low: Scalar = 5.0
@@ -54,31 +56,33 @@ class PercentileScale(Settings, leaves=("low", "high", "rate", "floor")):
         check_number("floor", self.floor, 0, ends="()")
 
     def init(self) -> PercentileScaleState:
-        """A state whose scale is `floor`."""
+        """Makes a state whose scale is `floor`."""
         return PercentileScaleState(jnp.zeros(2, default_float()), Sum.zeros((), default_float()))
 
     def update(
         self, state: PercentileScaleState, x: ArrayLike, *, mask: ArrayLike | None = None, axis_name: AxisName = None
     ) -> PercentileScaleState:
-        """Takes in one batch. NaN and infinity are left out, and a batch with nothing left changes no average.
+        """Takes in one batch of returns, and returns the new state.
+
+        NaN and infinity are left out, and a batch with nothing left changes no average.
 
         Args:
             state: What `init` or an earlier update returned.
-            x: Returns, of any shape.
-            mask: Shaped like `x`, false for values to leave out.
-            axis_name: A mapped axis whose devices' values make one batch.
+            x: The returns, as one array of any shape.
+            mask: Bools shaped like `x`, false for the values to leave out.
+            axis_name: The name of a mapped axis whose devices' values make one batch.
         """
         self._check(state)
         return self._update(state, *validate_batch(as_array("x", x), mask, state.dropped.high), axis_name=axis_name)
 
     def read(self, state: PercentileScaleState) -> jax.Array:
-        """The scale, a scalar."""
+        """Returns the scale, as a float scalar."""
         self._check(state)
         low, high = jnp.unstack(state.percentiles)
         return jnp.maximum(high - low, jnp.asarray(self.floor, low.dtype))
 
     def dropped(self, state: PercentileScaleState) -> jax.Array:
-        """How many values were left out as not finite, as an int32."""
+        """Returns how many values were left out as not finite, as an int32 scalar."""
         self._check(state)
         count: jax.Array = as_counts(state.dropped)
         return count

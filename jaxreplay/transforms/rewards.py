@@ -25,12 +25,14 @@ class RewardNormalizerState(Node):
 
 
 class EpisodeStats(Node):
-    """What `EpisodeTracker.read` gives. All is 0 for an environment that has finished no episode.
+    """What `EpisodeTracker.read` returns. All is 0 for an environment that has finished no episode.
+
+    Without `num_envs`, the fields lack that axis. `[*R]` is the shape of one reward, usually a scalar's.
 
     Attributes:
-        total: `[*E, *R]`, the undiscounted reward sum of each environment's last finished episode.
-        length: `[*E]`, that episode's steps.
-        count: `[*E]`, how many episodes each environment has finished.
+        total: `[num_envs, *R]`, the undiscounted sum of the rewards of each environment's last finished episode.
+        length: `[num_envs]`, how many steps that episode had.
+        count: `[num_envs]`, how many episodes each environment has finished.
     """
 
     total: jax.Array
@@ -83,15 +85,21 @@ class RewardStream(Settings):
 class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
     """Divides rewards by the running standard deviation of the discounted return.
 
-    Each step sets an environment's `R` to `gamma * R + reward`, takes all of them into a
-    `RunningStandardization` as one batch, and zeroes those that are done. No mean is subtracted,
-    as that would change which policy is best.
+    Each step sets an environment's return `G` to `gamma * G + reward`, takes the returns of all environments into a
+    `RunningStandardization` as one batch, and zeroes those that are done. No mean is subtracted, as that would change
+    which policy is best.
+
+    **The default `prior_count=1` leaves small rewards too small.** It adds about `1 / n` to the variance after `n`
+    steps over all environments. If the returns have a standard deviation of 0.01, rewards come out at 0.3 of their
+    proper size after 1,000 steps, and at 0.7 after 10,000. `prior_count=0` is exact, but for as long as all returns
+    have been equal, any reward but 0 then comes out as `clip` or `-clip`.
 
     Attributes:
         gamma: The discount, in `[0, 1]`.
-        num_envs: The length of the leading axis `E` of a step; None for no such axis.
-        clip: The largest magnitude returned; `math.inf` for no clipping.
-        prior_count: As in `RunningStandardization`.
+        num_envs: The size of the leading axis that `update` takes, or None for one environment and no such axis.
+        clip: The largest magnitude that `normalize` returns. `math.inf` turns clipping off.
+        prior_count: The statistics start as if they had seen this many samples of mean 0 and variance 1, which are
+            never removed. With 0 they are exact, and the standard deviation is 1 until data comes.
 
     Examples:
         >>> import jaxreplay as jxr
@@ -115,7 +123,11 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
         self._allow_large_count("prior_count")
 
     def init(self, example_reward: Any) -> RewardNormalizerState:
-        """A state that has seen nothing. `example_reward` `[*R]` is that of ONE environment."""
+        """Makes a state that has seen no step.
+
+        Args:
+            example_reward: One reward of one environment, usually the scalar 0.0. Its shape is called `[*R]` below.
+        """
         like = self._reward_spec(example_reward)
         returns = jnp.zeros((*self._env_shape, *like.shape), like.dtype)
         return RewardNormalizerState(returns, Moments.prior(like, self.prior_count), zeros_for(like))
@@ -123,26 +135,37 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
     def update(
         self, state: RewardNormalizerState, rewards: ArrayLike, *, done: ArrayLike, mask: ArrayLike | None = None
     ) -> RewardNormalizerState:
-        """Takes in one step. A reward that is NaN or infinite counts as 0 in later returns, and in `dropped`.
+        """Takes in one step of each environment, and returns the new state.
+
+        A reward that is NaN or infinite counts as 0 in later returns, and is counted in `dropped`.
 
         Args:
             state: What `init` or an earlier update returned.
-            rewards: `[*E, *R]`, as the environment gave them.
-            done: `[*E]`, whether the step ended its episode, by termination or truncation.
-            mask: `[*E]`, false for an environment that did not step.
+            rewards: The rewards as the environments gave them, `[num_envs, *R]`. Without `num_envs`, this and the next
+                two lack that axis.
+            done: Bools `[num_envs]`, true where the step ended its episode, by termination or truncation.
+            mask: Bools `[num_envs]`, false for an environment that did not step.
         """
         check_state(state, RewardNormalizerState)
         envs = leading_shape("state", state.returns, state.moments.mean.high)
         return self._update(state, *self._validate_step(state.returns, envs, rewards, done, mask))
 
     def normalize(self, state: RewardNormalizerState, rewards: ArrayLike) -> jax.Array:
-        """`clip(rewards / max(std, 1e-8))`, for rewards `[*B, *R]` with any leading axes."""
+        """Scales rewards to `clip(rewards / max(std, 1e-8))`. The state does not learn from them.
+
+        Args:
+            state: What `init` or `update` returned.
+            rewards: Rewards `[*B, *R]` with any leading axes, so those of one step or of a whole batch.
+
+        Returns:
+            Floats shaped like `rewards`.
+        """
         check_state(state, RewardNormalizerState)
         rewards, like = as_array("rewards", rewards), state.moments.mean.high
         return self._normalize(state, validate("rewards", rewards, like, leading_shape("rewards", rewards, like)))
 
     def dropped(self, state: RewardNormalizerState) -> jax.Array:
-        """`[*R]` int32: how many returns were left out because they, or their variance, were not finite."""
+        """Returns how many returns were left out because they or their variance were not finite, as int32 `[*R]`."""
         check_state(state, RewardNormalizerState)
         counts: jax.Array = as_counts(state.dropped)
         return counts
@@ -171,7 +194,7 @@ class EpisodeTracker(RewardStream):
     Lengths and counts have JAX's default integer dtype, and stop at its largest value.
 
     Attributes:
-        num_envs: The length of the leading axis `E` of a step; None for no such axis.
+        num_envs: The size of the leading axis that `update` takes, or None for one environment and no such axis.
 
     Examples:
         >>> import jaxreplay as jxr
@@ -185,7 +208,11 @@ class EpisodeTracker(RewardStream):
     num_envs: int | None = None
 
     def init(self, example_reward: Any) -> EpisodeTrackerState:
-        """A state before any step. `example_reward` `[*R]` is that of ONE environment."""
+        """Makes a state that has seen no step.
+
+        Args:
+            example_reward: One reward of one environment, usually the scalar 0.0. Its shape is called `[*R]` below.
+        """
         like = self._reward_spec(example_reward)
         open_total, total = (jnp.zeros((*self._env_shape, *like.shape), like.dtype) for _ in range(2))
         open_length, length, count = (jnp.zeros(self._env_shape, int) for _ in range(3))
@@ -196,19 +223,37 @@ class EpisodeTracker(RewardStream):
     def update(
         self, state: EpisodeTrackerState, rewards: ArrayLike, *, done: ArrayLike, mask: ArrayLike | None = None
     ) -> EpisodeTrackerState:
-        """Takes in one step, with the arguments of `RewardNormalizer.update`."""
+        """Takes in one step of each environment, and returns the new state.
+
+        A reward that is NaN or infinite is left out of the total, and counted in `dropped`.
+
+        Args:
+            state: What `init` or an earlier update returned.
+            rewards: The rewards as the environments gave them, `[num_envs, *R]`. Without `num_envs`, this and the next
+                two lack that axis.
+            done: Bools `[num_envs]`, true where the step ended its episode, by termination or truncation.
+            mask: Bools `[num_envs]`, false for an environment that did not step.
+        """
         check_state(state, EpisodeTrackerState)
         return _track(state, *self._validate_step(state.total.high, state.length.shape, rewards, done, mask))
 
     def read(self, state: EpisodeTrackerState) -> EpisodeStats:
-        """Each environment's last finished episode, and how many it has finished."""
+        """Reports each environment's last finished episode, and how many it has finished.
+
+        Returns:
+            `EpisodeStats` whose `total` is `[num_envs, *R]`, and whose `length` and `count` are `[num_envs]`. Without
+                `num_envs` they lack that axis.
+        """
         check_state(state, EpisodeTrackerState)
         # Copies, so that they outlive a donation of the state.
         stats: EpisodeStats = jax.tree.map(jnp.array, state.finished)
         return stats
 
     def dropped(self, state: EpisodeTrackerState) -> jax.Array:
-        """`[*E, *R]` int32: how many rewards were left out of the totals as not finite. Their steps still count."""
+        """Returns how many rewards were left out of the totals as not finite, as int32 `[num_envs, *R]`.
+
+        Their steps still count in the lengths. Without `num_envs` the result lacks that axis.
+        """
         check_state(state, EpisodeTrackerState)
         counts: jax.Array = as_counts(state.dropped)
         return counts

@@ -16,13 +16,13 @@ from jaxreplay.transforms.tables import as_shape
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
 class Box(Settings, leaves=("low", "high")):
-    """The arrays with `low <= x <= high` in every element. Boxes compare and hash by value.
+    """The space of arrays with `low <= x <= high` in every element. Boxes compare and hash by value.
 
     Attributes:
-        low: `[*shape]`, given as that or as a scalar. `-inf` is no bound, and in an integer box
-            stands for the dtype's least value.
-        high: Likewise, and included.
-        shape: By default that of the bounds.
+        low: The lower bounds `[*shape]`, which may be given as one scalar for all. `-inf` means no bound, and in an
+            integer box it stands for the dtype's least value.
+        high: The upper bounds `[*shape]`, given in the same way. They are inside the box.
+        shape: The shape of one value, by default that of the bounds.
         dtype: A float or integer dtype, as JAX holds it.
 
     Examples:
@@ -60,20 +60,20 @@ class Box(Settings, leaves=("low", "high")):
         return (self.shape, self.dtype, *(bound.tobytes() for bound in bounds))
 
     def sample(self, key: jax.Array) -> jax.Array:
-        """A random item `[*shape]`.
+        """Draws one random value `[*shape]` in the box's dtype, from one PRNG key.
 
-        An element is uniform between two bounds, a unit exponential away from a single one, and
-        standard normal with none.
+        An element is uniform between two bounds, a unit exponential away from a single one, and standard normal with
+        none.
         """
         check_key(key)
         return self._sample_floats(key) if jnp.issubdtype(self.dtype, jnp.floating) else self._sample_ints(key)
 
     def contains(self, x: ArrayLike) -> jax.Array:
-        """Whether one item `[*shape]` is within the bounds, as a bool scalar. NaN never is."""
+        """Returns whether one value `[*shape]` is within the bounds, as a bool scalar. NaN never is."""
         return _contains(self, x, self.low, self.high)
 
     def zeros(self) -> jax.Array:
-        """Zeros of this shape and dtype, as an example for `init`. They need not be in the box."""
+        """Returns zeros `[*shape]` in the box's dtype, as an example for `init`. They need not be in the box."""
         return jnp.zeros(self.shape, self.dtype)
 
     @compiled
@@ -106,7 +106,7 @@ class Box(Settings, leaves=("low", "high")):
 
 @dataclasses.dataclass(frozen=True)
 class Discrete(Settings):
-    """The integers from 0 to `n - 1`, as int32 scalars.
+    """The space of the integers from 0 to `n - 1`, as int32 scalars.
 
     Attributes:
         n: How many there are.
@@ -128,30 +128,30 @@ class Discrete(Settings):
 
     @property
     def shape(self) -> Shape:
-        """`()`, the shape of one item."""
+        """The shape of one value, which is `()`."""
         return ()
 
     @property
     def dtype(self) -> DType:
-        """int32."""
+        """The dtype of a value, which is int32."""
         return np.dtype(np.int32)
 
     @property
     def size(self) -> Shape:
-        """`(n,)`, the shape of a table with a cell for each item."""
+        """The shape of a table with a cell for each value, which is `(n,)`."""
         return (self.n,)
 
     def sample(self, key: jax.Array) -> jax.Array:
-        """A uniformly random item."""
+        """Draws one of the integers uniformly, as an int32 scalar, from one PRNG key."""
         check_key(key)
         return jax.random.randint(key, (), 0, self.n, self.dtype)
 
     def contains(self, x: ArrayLike) -> jax.Array:
-        """Whether one integer is in the space, as a bool scalar."""
+        """Returns whether one integer scalar is in the space, as a bool scalar."""
         return _contains(self, x, 0, self.n - 1)
 
     def zeros(self) -> jax.Array:
-        """The item 0, as an example for `init`."""
+        """Returns 0 as an int32 scalar, as an example for `init`."""
         return jnp.zeros((), self.dtype)
 
 

@@ -31,7 +31,11 @@ class Standardizer(Settings, leaves=("min_rate", "prior_count")):
         self._allow_large_count("prior_count")
 
     def init(self, example: PyTree) -> StandardizationState:
-        """A state with mean 0 and standard deviation 1. `example` is one item, without batch axes."""
+        """Makes a state that has seen nothing, whose mean is 0 and whose standard deviation is 1.
+
+        Args:
+            example: One value without batch axes, such as one observation. It is any pytree of arrays `[*S]`.
+        """
         like = float_spec("example", example)
         moments = jax.tree.map(lambda leaf: Moments.prior(leaf, self.prior_count), like)
         return StandardizationState(moments, zeros_for(like))
@@ -39,20 +43,24 @@ class Standardizer(Settings, leaves=("min_rate", "prior_count")):
     def update(
         self, state: StandardizationState, x: PyTree, *, mask: ArrayLike | None = None, axis_name: AxisName = None
     ) -> StandardizationState:
-        """Takes in one item or a batch. A NaN or infinity is left out of its own element, and counted in `dropped`.
+        """Takes one value or a batch of them into the statistics, and returns the new state.
+
+        A NaN or infinity is left out of its own element's statistics, and counted in `dropped`.
 
         Args:
             state: What `init` or an earlier update returned.
-            x: Leaves `[*B, *S]`, with the same batch axes `B`, if any.
-            mask: `[*B]`, false for rows to leave out, whatever they hold.
-            axis_name: A mapped axis whose devices all take in each other's rows.
+            x: A pytree like the one given to `init`, with leaves `[*B, *S]`. All leaves have the same batch axes
+                `[*B]`, which may be none.
+            mask: Bools `[*B]`, false for the rows to leave out, whatever they hold.
+            axis_name: The name of a mapped axis whose devices all take in each other's rows.
         """
         return self._update(state, *validate_batch(x, mask, means_of(state)), axis_name=axis_name)
 
     def dropped(self, state: StandardizationState) -> PyTree:
-        """How many values of each element were left out as not finite: int32, shaped like the example.
+        """Returns how many values of each element were left out, as a pytree like the example of int32 `[*S]`.
 
-        So are those whose squares are not, and all that a batch has of an element whose variance it would overflow.
+        A value is left out if it or its square is not finite. If a batch would overflow an element's variance, all of
+        the batch's values of that element are left out.
         """
         check_state(state, StandardizationState)
         return as_counts(state.dropped)
@@ -69,19 +77,27 @@ class Standardizer(Settings, leaves=("min_rate", "prior_count")):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunningStandardization(Standardizer):
-    """The elementwise mean and population standard deviation of everything seen.
+    """Keeps the mean and the population standard deviation of everything seen, for each element.
 
-    A batch of `B` rows with mean `b` and squared deviations `M` changes the count `n`, the mean `m`
-    and the squared deviations `S` to `n + B`, `m + max(B / (n + B), min_rate) * (b - m)` and
-    `S + M + (b - m)^2 n B / (n + B)`. The standard deviation is `sqrt(S / n)`.
+    A batch of `B` rows with mean `b` and squared deviations `M` changes the count `n`, the mean `m` and the squared
+    deviations `S` to `n + B`, `m + max(B / (n + B), min_rate) * (b - m)` and `S + M + (b - m)^2 n B / (n + B)`. The
+    standard deviation is `sqrt(S / n)`.
+
+    **The default `prior_count=1` overstates the spread of small-scale data.** It adds about `1 / n` to the variance, so
+    data of standard deviation 0.01 reads as 0.033 after 1,000 rows, and as 0.014 after 10,000. Pass `prior_count=0` for
+    the exact moments.
+
+    The prior also widens data whose mean is far from 0. With a mean of 100, a standard deviation of 1 reads as 3.3
+    after 1,000 rows.
 
     Attributes:
-        min_rate: The least that one update moves the mean, in `[0, 1)`. `S` and `n` never forget.
-        prior_count: Starts as if after so many samples of mean 0 and variance 1. With 0 the moments
-            are exact, and the standard deviation is 1 until data comes.
+        min_rate: The least share of the way to a batch's mean that one update moves the mean, in `[0, 1)`. The variance
+            never forgets.
+        prior_count: The statistics start as if they had seen this many samples of mean 0 and variance 1, which are
+            never removed. With 0 they are exact, and the standard deviation is 1 until data comes.
 
     Examples:
-        >>> import jaxreplay as jxr, numpy as np
+        >>> import numpy as np, jaxreplay as jxr
         >>> stats = jxr.RunningStandardization(prior_count=0)
         >>> state = stats.update(stats.init(np.zeros(2)), np.array([[7, 1], [7, 3]]))
         >>> stats.mean(state).tolist(), stats.std(state).tolist()
@@ -92,12 +108,15 @@ class RunningStandardization(Standardizer):
     prior_count: Scalar = 1.0
 
     def mean(self, state: StandardizationState) -> PyTree:
-        """The mean, shaped like the example."""
+        """Returns the mean, as a pytree like the example with leaves `[*S]`."""
         check_state(state, StandardizationState)
         return map_nodes(lambda moments: moments.mean.value, state.moments)
 
     def std(self, state: StandardizationState) -> PyTree:
-        """The standard deviation, shaped like the example. It is 0 for a constant feature."""
+        """Returns the standard deviation, as a pytree like the example with leaves `[*S]`.
+
+        With `prior_count=0`, it is 0 for an element that has been constant.
+        """
         check_state(state, StandardizationState)
         return map_nodes(_std, state.moments)
 

@@ -16,12 +16,12 @@ from jaxreplay.transforms.tables import Cells, Index, as_shape
 
 @dataclasses.dataclass(frozen=True)
 class EligibilityTrace(Settings):
-    """How much credit each cell of a table gets for the present TD error. The state is the table.
+    """Keeps how much credit each cell of a table gets for the present TD error. The state is the table itself.
 
     Attributes:
         shape: The table's shape, such as `(states, actions)`.
-        kind: A visit sets its cell to 1 (`"replacing"`) or adds 1 to it (`"accumulating"`).
-            Other cells stay as they are, also those of the same state.
+        kind: A visit sets its cell to 1 (`"replacing"`) or adds 1 to it (`"accumulating"`). Other cells stay as they
+            are, also those of the same state.
 
     Examples:
         >>> import jaxreplay as jxr
@@ -39,27 +39,27 @@ class EligibilityTrace(Settings):
         check_choice("kind", self.kind, ("replacing", "accumulating"))
 
     def init(self) -> jax.Array:
-        """A table of zeros `[*shape]`."""
+        """Returns a table of float zeros `[*shape]`."""
         return jnp.zeros(self.shape, default_float())
 
     def update(self, table: jax.Array, index: Index) -> jax.Array:
-        """Visits each cell that `index` names, as often as it names it.
+        """Visits each cell that `index` names, as often as it names it, and returns the new table `[*shape]`.
 
         Args:
-            table: `[*shape]`.
-            index: A tuple with one int or int array `[*V]` for each axis. One outside the table
-                raises when concrete, and under a trace is left out.
+            table: The present table, `[*shape]`.
+            index: A tuple with one int or int array `[*V]` for each axis. One outside the table raises when concrete,
+                and under a trace is left out.
         """
         return self._update(self._validate(table), Cells.validate(index, self.shape))
 
     def decay(self, table: jax.Array, factor: Scalar) -> jax.Array:
-        """Multiplies the table by a scalar in `[0, 1]`, usually `gamma * lam`."""
+        """Returns the table `[*shape]` multiplied by `factor`, a scalar in `[0, 1]` that is usually `gamma * lam`."""
         check_number("factor", factor, 0, 1)
         table = self._validate(table)
         return table * jnp.asarray(factor, table.dtype)
 
     def reset(self, table: jax.Array, done: ArrayLike = True) -> jax.Array:
-        """Zeroes the table if the scalar `done` is true."""
+        """Returns zeros `[*shape]` if the bool scalar `done` is true, and otherwise the table `[*shape]` as it is."""
         return jnp.where(validate_flags("done", done, ()), 0, self._validate(table))
 
     def _validate(self, table: Any) -> jax.Array:

@@ -14,16 +14,21 @@ from jaxreplay.base.validation import validate_floats
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
 class TwoHot(Settings, leaves=("bins",)):
-    """Shares a number between its two neighbouring bins, so that their mean is that number. It hashes by value.
+    """Encodes a number as probabilities of its two neighbouring bins, whose mean is that number.
+
+    It serves a critic that classifies, as in DreamerV3. It compares and hashes by value.
 
     Attributes:
-        bins: `[N]`, two or more increasing finite numbers, at any spacing.
+        bins: The `N` values of the bins, `[N]`. They are two or more finite numbers that increase, at any spacing.
 
     Examples:
         >>> import jaxreplay as jxr
         >>> two_hot = jxr.TwoHot([-2, 0, 2, 4])
-        >>> two_hot.encode([0.5, 9]).tolist(), two_hot.decode(two_hot.encode([0.5, 9])).tolist()
-        ([[0.0, 0.75, 0.25, 0.0], [0.0, 0.0, 0.0, 1.0]], [0.5, 4.0])
+        >>> probabilities = two_hot.encode([0.5, 9])
+        >>> probabilities.tolist()
+        [[0.0, 0.75, 0.25, 0.0], [0.0, 0.0, 0.0, 1.0]]
+        >>> two_hot.decode(probabilities).tolist()
+        [0.5, 4.0]
     """
 
     bins: Any
@@ -47,11 +52,14 @@ class TwoHot(Settings, leaves=("bins",)):
         return hash(tuple(np.asarray(self.bins).tolist()))
 
     def encode(self, x: ArrayLike) -> jax.Array:
-        """Probabilities `[*B, N]` for numbers `[*B]`. One beyond the bins goes wholly to the nearest."""
+        """Turns numbers `[*B]` into probabilities `[*B, N]`. A number beyond the bins goes wholly to the nearest."""
         return self._encode(validate_floats("x", x))
 
     def decode(self, probabilities: ArrayLike) -> jax.Array:
-        """The means `[*B]` of probabilities `[*B, N]`. Equal ones over bins that mirror each other give exactly 0."""
+        """Turns probabilities `[*B, N]` into their means `[*B]`.
+
+        Equal probabilities over bins that mirror each other around 0 give exactly 0.
+        """
         given = validate_floats("probabilities", probabilities)
         if given.shape[-1:] != self.bins.shape:
             raise ValueError(f"probabilities: expected a last axis of {len(self.bins)} bins, got shape {given.shape}.")

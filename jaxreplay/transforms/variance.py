@@ -45,12 +45,12 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
     Attributes:
         value: The value until a cell has two earlier targets.
         increasing: Whether the value rises with the variance, or falls.
-        window: If given, `s2` is the population variance of at most so many latest targets.
-            Otherwise it is the sample variance of all.
+        window: If given, `s2` is the population variance of at most so many latest targets. Otherwise it is the sample
+            variance of all.
         exponential: Chooses the row of the table above.
         min_value: The least that is returned, if given. `w` uses the unclipped value.
         tol: Where `F` is 0.5.
-        shape: The table's shape; `()` for one value.
+        shape: The shape of a table whose cells each count their own visits, or `()` for one value.
 
     Examples:
         >>> import jaxreplay as jxr
@@ -87,7 +87,7 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
             check_number("min_value", self.min_value)
 
     def init(self) -> VarianceParameterState:
-        """A state in which no cell has been visited."""
+        """Makes a state in which no cell of the table `[*shape]` has been visited."""
 
         def zeros(*trailing: int) -> jax.Array:
             return jnp.zeros((*self.shape, *trailing), default_float())
@@ -98,16 +98,17 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
     def update(
         self, state: VarianceParameterState, index: Index = (), *, target: ArrayLike, factor: ArrayLike = 1.0
     ) -> VarianceParameterState:
-        """Records a target for each cell that `index` names, one visit after another in row-major order.
+        """Records a target for each cell that `index` names, and returns the new state.
 
-        A visit whose target or factor is NaN or infinite is left out, and counted in `dropped`.
+        The visits count one after another, in row-major order. One whose target or factor is NaN or infinite is left
+        out, and counted in `dropped`.
 
         Args:
             state: What `init` or an earlier update returned.
-            index: A tuple with one int or int array `[*V]` for each axis of `shape`. One outside
-                the table raises when concrete, and under a trace is left out.
-            target: `[*V]`, what each visit's estimate is moved towards.
-            factor: A scalar or `[*V]`, whatever else multiplies the value in that move.
+            index: A tuple with one int or int array `[*V]` for each axis of `shape`. One outside the table raises when
+                concrete, and under a trace is left out.
+            target: What each visit's estimate is moved towards, `[*V]`.
+            factor: Whatever else multiplies the value in that move, as a scalar or `[*V]`.
         """
         self._check(state)
         check_made_with("window", None if isinstance(state.targets, tuple) else state.targets.shape[-1], self.window)
@@ -120,12 +121,16 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
     def step(
         self, state: VarianceParameterState, index: Index = (), *, target: ArrayLike, factor: ArrayLike = 1.0
     ) -> tuple[VarianceParameterState, jax.Array]:
-        """`update`, then `read`: the new state and the values `[*V]`."""
+        """Calls `update` with these arguments, and then `read` at the same index.
+
+        Returns:
+            The new state, and the values `[*V]` of the visited cells. A parameter of one value gives a scalar.
+        """
         state = self.update(state, index, target=target, factor=factor)
         return state, self.read(state, index)
 
     def dropped(self, state: VarianceParameterState) -> jax.Array:
-        """`[*shape]` int32: how many visits to each cell were left out because they would not leave it finite."""
+        """Returns how many visits to each cell were left out to keep it finite, as int32 `[*shape]`."""
         self._check(state)
         counts: jax.Array = as_counts(state.dropped)
         return counts
