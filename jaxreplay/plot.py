@@ -46,7 +46,7 @@ def fill(buffer: Buffer | RolloutBuffer, state: BufferState | RolloutState, *, a
     """Draws how full each environment is, and where its episodes end.
 
     Each environment is a band with its oldest step on the left; a rollout's cells stay in their places.
-    A stream buffer's terminated and truncated steps are marked, and one with both flags counts as terminated.
+    In a buffer of `Transition`s, terminated and truncated steps are marked, and one with both counts as terminated.
     When ends are too many to tell apart they are counted on a grid, and a marker's area shows its cell's count.
 
     Args:
@@ -58,7 +58,8 @@ def fill(buffer: Buffer | RolloutBuffer, state: BufferState | RolloutState, *, a
         The axes. How the picture is made of artists may change between releases.
 
     Examples:
-        >>> import jaxreplay as jxr
+        >>> import jax.numpy as jnp, matplotlib.pyplot as plt, jaxreplay as jxr
+        >>> from jaxreplay.plot import fill
         >>> buffer, obs = jxr.TransitionBuffer(8), jnp.arange(5)
         >>> state = buffer.init(jxr.Transition(0, 0, 0.0, 0, terminated=False, truncated=None))
         >>> steps = jxr.Transition(obs, obs, obs, obs + 1, terminated=obs == 1, truncated=obs == 3)
@@ -104,7 +105,7 @@ def fill(buffer: Buffer | RolloutBuffer, state: BufferState | RolloutState, *, a
 
 
 def priorities(buffer: Buffer, state: BufferState, *, ax: Axes | None = None) -> Axes:
-    """Draws how the items on offer are spread over priorities, and how the sampler's draws are.
+    """Draws how the items that can be sampled are spread over priorities, and how the sampler's draws are.
 
     Bars give the share of the items in each bin of a logarithmic axis, and a line the probability that a
     draw falls there. Priorities of exactly 0 get a bar of their own. Under `Uniform` all priorities are 1.
@@ -118,7 +119,8 @@ def priorities(buffer: Buffer, state: BufferState, *, ax: Axes | None = None) ->
         The axes. How the picture is made of artists may change between releases.
 
     Examples:
-        >>> import jaxreplay as jxr
+        >>> import jax.numpy as jnp, matplotlib.pyplot as plt, jaxreplay as jxr
+        >>> from jaxreplay.plot import priorities
         >>> buffer = jxr.ItemBuffer(8, sampler=jxr.Prioritized())
         >>> ax = priorities(buffer, buffer.extend(buffer.init(0), jnp.arange(4), priorities=[0.1, 0.1, 0.1, -5.0]))
         >>> [float(bar.get_height()) for bar in ax.containers[0]]

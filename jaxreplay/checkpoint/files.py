@@ -17,6 +17,17 @@ def save_object(directory: PathLike, name: str, obj: object) -> Path:
     objects such as logs and settings, buffers and transforms among them. It does not suit states,
     whose fields may change in any release (use `save`), nor anything shared, since reading a pickle
     can run any code.
+
+    Args:
+        directory: The folder to write in.
+        name: The file's name, without directories and without `.pkl`.
+        obj: Anything that pickles.
+
+    Examples:
+        >>> import tempfile, jaxreplay as jxr
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jxr.save_object(folder, "buffer", jxr.ItemBuffer(4)).name
+        'buffer.pkl'
     """
     if not name or Path(name).name != name:
         raise ValueError(f"name: expected a file name without directories, got {name!r}.")

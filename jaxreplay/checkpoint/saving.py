@@ -26,36 +26,44 @@ def save(path: PathLike, tree: PyTree) -> None:
     threads and processes that save or load the same path wait their turn. States may be batched by
     `vmap` or sharded; with several processes, all call this with a path that they share.
 
+    Args:
+        path: The checkpoint's folder, which is made if need be.
+        tree: What to save, such as a dict of a buffer's state, the network's parameters and a key. Its arrays may have
+            any shapes.
+
     Raises:
         FileExistsError: If `path` holds something other than a checkpoint. It is left untouched.
         ValueError: If `path` is a URL, or with several processes a leaf that is not sharded over them differs.
 
     Examples:
-        >>> import tempfile, jaxreplay as jxr
+        >>> import tempfile, jax, numpy as np, jaxreplay as jxr
         >>> buffer, folder = jxr.ItemBuffer(4), tempfile.TemporaryDirectory()
-        >>> save(folder.name, {"replay": buffer.add(buffer.init(0), 7), "step": 1})
-        >>> run = load(folder.name, {"replay": jax.eval_shape(buffer.init, 0), "step": 0})
-        >>> buffer.newest(run["replay"], 1).data.tolist(), run["step"]
-        ([7], 1)
+        >>> jxr.save(folder.name, {"replay": buffer.extend(buffer.init(0), np.array([7, 8, 9])), "step": 3})
+        >>> run = jxr.load(folder.name, like={"replay": jax.eval_shape(buffer.init, 0), "step": 0})
+        >>> buffer.newest(run["replay"], 2).data.tolist(), run["step"]
+        ([8, 9], 3)
         >>> folder.cleanup()
     """
     save_with_notes(path, tree, {})
 
 
 def load(path: PathLike, like: Like) -> Like:
-    """Loads what `save` wrote, in the structure of `like` and with its shardings.
+    """Loads what [`save`][jaxreplay.save] wrote. The example there shows both.
 
     Args:
         path: The checkpoint's folder.
-        like: A pytree like the saved one. Pass it abstract, from `jax.eval_shape`, and no second state
-            is ever allocated. An abstract or donated one has no `alpha` and `epsilon` to compare, so a
-            prioritized state comes back with the saved ones, and a jitted loop goes on with those
-            whatever its sampler has. One eager call, such as `buffer.size(state)`, raises if they differ.
+        like: A pytree with the structure, shapes and dtypes of the saved one. Pass it abstract, from `jax.eval_shape`,
+            and no second state is ever allocated. An abstract or donated one has no `alpha` and `epsilon` to compare,
+            so a prioritized state comes back with the saved ones, and a jitted loop goes on with those whatever its
+            sampler has. One eager call, such as `buffer.size(state)`, raises if they differ.
+
+    Returns:
+        The saved values, in the structure, shapes, dtypes and shardings of `like`.
 
     Raises:
         FileNotFoundError: If there is no finished checkpoint at `path`.
-        ValueError: If a setting, structure, shape or dtype differs, as nothing is cast or padded; if a
-            file is damaged; or if the format is newer than this library.
+        ValueError: If a setting, structure, shape or dtype differs, as nothing is cast or padded; if a file is damaged;
+            or if the format is newer than this library.
     """
     with directory.opened(path) as manifest:
         return load_opened(path, manifest, like)

@@ -1,4 +1,8 @@
-"""Offline datasets as steps: one `Transition` of NumPy arrays `[N]`, episode after episode, each end flagged."""
+"""Offline datasets, from files or arrays into a buffer and out of one.
+
+A dataset is one `Transition` of NumPy arrays with a leading axis `[N]` for its `N` steps. They lie episode after
+episode, and the last step of each episode is flagged as terminated or truncated.
+"""
 
 from jaxreplay.datasets.arrays import from_arrays
 from jaxreplay.datasets.d4rl import load_d4rl

@@ -34,20 +34,21 @@ def from_arrays(
     A list counts as the rows of one array. Dtypes stay as they are, and the result may share the arrays given.
 
     Args:
-        obs: A pytree of arrays `[N, ...]`.
-        action: A pytree of arrays `[N, ...]`.
-        reward: One array `[N, ...]`.
-        terminated: `[N]`, bool or 0 and 1. It wins if both flags are set.
-        truncated: `[N]`, or None if no episode was cut short.
+        obs: The observations of `N` steps, as a pytree of arrays `[N, ...]`.
+        action: The actions, as a pytree of arrays `[N, ...]`.
+        reward: The rewards, as one array `[N]`, or `[N, ...]` if each step has several.
+        terminated: Bools or 0 and 1, `[N]`, true where an episode and its value end. It wins if both flags are set.
+        truncated: Bools or 0 and 1, `[N]`, true where an episode was cut short. None means that none was.
         next_obs: The true successors, in the structure and shapes of `obs`.
-        extras: A pytree of arrays `[N, ...]`.
-        gaps: What to do at an unflagged step whose `next_obs` is not the next row's `obs`, beyond rounding:
-            raise a `ValueError` that names the row, or `"truncate"` the episode there.
+        extras: Anything else to keep with each step, as a pytree of arrays `[N, ...]`.
+        gaps: What to do at an unflagged step whose `next_obs` is not the next row's `obs`, beyond rounding: raise a
+            `ValueError` that names the row, or `"truncate"` the episode there.
 
     Returns:
         A `Transition` of NumPy arrays `[M]`, with `M <= N`, in which each episode's last step is flagged.
 
     Examples:
+        >>> from jaxreplay.datasets import from_arrays
         >>> steps = from_arrays(
         ...     [1, 2, 3, 11, 12], [0] * 5, [1.0] * 5, terminated=[0, 0, 0, 0, 1], truncated=[0, 0, 1, 0, 0]
         ... )

@@ -21,14 +21,15 @@ def from_episodes(episodes: Iterable[Any]) -> Transition:
 
     Args:
         episodes: Mappings or objects with `observations`, a pytree of arrays `[T + 1, ...]`; `actions`, a pytree of
-            arrays `[T, ...]`; `rewards` `[T, ...]`; and `terminations` and `truncations` `[T]`. A field `extras`,
-            a pytree of arrays `[T, ...]`, is optional. Other fields, `infos` among them, are not read. A list counts
-            as the rows of one array.
+            arrays `[T, ...]`; `rewards` `[T, ...]`; and `terminations` and `truncations` `[T]`. A field `extras`, a
+            pytree of arrays `[T, ...]`, is optional. Other fields, `infos` among them, are not read. A list counts as
+            the rows of one array.
 
     Returns:
         A `Transition` of NumPy arrays `[N]`, where `N` is the sum of the episodes' `T`.
 
     Examples:
+        >>> from jaxreplay.datasets import from_episodes
         >>> flags = {"terminations": [0, 0], "truncations": [0, 0]}
         >>> steps = from_episodes([{"observations": [1, 2, 3], "actions": [0, 1], "rewards": [5.0, 6.0], **flags}])
         >>> steps.obs.tolist(), steps.next_obs.tolist(), steps.truncated.tolist()

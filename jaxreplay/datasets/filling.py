@@ -23,18 +23,22 @@ _COMPARED_BYTES = 2**20
 
 
 def capacity_for(steps: Transition, *, num_envs: int | None = None, compact: bool = False) -> int:
-    """A capacity, close to the least, at which `fill` keeps all of these steps.
+    """Returns a capacity, as an int close to the least, at which `fill` keeps all of these steps.
 
-    With very few steps a buffer may ask for more: room for its longest item in each environment.
+    With very few steps a buffer may ask for more, as it needs room for its longest item in each environment.
 
     Args:
-        steps: `[N]`, episode after episode.
-        num_envs: The buffer's. Each environment needs room for the whole episodes that it is dealt.
-        compact: The buffer's. An `obs` that is not the previous `next_obs` takes the room of one more step.
+        steps: A `Transition` whose leaves have a leading axis `[N]`, episode after episode, with the last step of each
+            flagged.
+        num_envs: The `num_envs` of the buffer. Each environment needs room for the whole episodes that it gets.
+        compact: The `compact` of the buffer. With it, an `obs` that is not the previous `next_obs` takes the room of
+            one more step.
 
     Examples:
+        >>> import numpy as np, jaxreplay as jxr
+        >>> from jaxreplay.datasets import capacity_for
         >>> obs = np.array([1, 2, 3, 11, 12])
-        >>> steps = Transition(obs, obs, obs, obs + 1, terminated=obs == 3, truncated=obs == 12)
+        >>> steps = jxr.Transition(obs, obs, obs, obs + 1, terminated=obs == 3, truncated=obs == 12)
         >>> capacity_for(steps), capacity_for(steps, compact=True), capacity_for(steps, num_envs=2)
         (5, 7, 6)
     """
@@ -45,26 +49,32 @@ def capacity_for(steps: Transition, *, num_envs: int | None = None, compact: boo
 def fill(
     buffer: Buffer, steps: Transition, *, priorities: ArrayLike | None = None, progress: bool = False
 ) -> BufferState[Transition]:
-    """A new state that holds all of these steps, on JAX's default device.
+    """Makes a new state that holds all of these steps, on JAX's default device.
 
-    Whole episodes are dealt among the environments, so collection can go on in the same state. The steps go in
-    a chunk at a time, so the device holds little more than the store. Unless JAX has 64-bit types on, it stores
-    float64 as float32 and int64 as int32.
+    Whole episodes are shared among the environments, so collection can go on in the same state. The steps go in a chunk
+    at a time, so the device holds little more than the state. Unless JAX has 64-bit types on, it stores float64 as
+    float32 and int64 as int32.
 
     Args:
-        buffer: A stream buffer, or an `ItemBuffer`, which takes each step as an entry.
-        steps: `[N]`, episode after episode.
-        priorities: `[N]`, of the items that start at each step, as for `add`.
-        progress: Show a bar, which needs the `progress` extra.
+        buffer: A `TransitionBuffer`, `SequenceBuffer` or `EpisodeBuffer`, or an `ItemBuffer`, which takes each step as
+            an entry.
+        steps: A `Transition` whose leaves have a leading axis `[N]`, episode after episode, with the last step of each
+            flagged.
+        priorities: The priorities `[N]` of the items that start at each step, as for `add`.
+        progress: Whether to show a progress bar, which needs the `progress` extra.
+
+    Returns:
+        A state with the shapes that `buffer.init` gives for one of these steps.
 
     Raises:
-        ValueError: If a step would be evicted, naming the capacity that would do, or if an episode is longer
-            than `max_length`. Nothing is allocated by then.
+        ValueError: If a step would be evicted, naming the capacity that would do, or if an episode is longer than
+            `max_length`. Nothing is allocated by then.
 
     Examples:
-        >>> import jaxreplay as jxr
+        >>> import numpy as np, jaxreplay as jxr
+        >>> from jaxreplay.datasets import fill
         >>> obs = np.array([1, 2, 3, 11, 12])
-        >>> steps = Transition(obs, obs, obs, obs + 1, terminated=obs == 3, truncated=obs == 12)
+        >>> steps = jxr.Transition(obs, obs, obs, obs + 1, terminated=obs == 3, truncated=obs == 12)
         >>> buffer = jxr.TransitionBuffer(6, num_envs=2)
         >>> buffer.history(fill(buffer, steps)).data.obs.T.tolist()
         [[1, 2, 3], [11, 12, 0]]
@@ -96,16 +106,24 @@ def fill(
 
 
 def steps_of(buffer: StreamBuffer, state: BufferState) -> Transition:
-    """Every held step with single frames, as NumPy arrays `[N]`: one environment after another, oldest first.
+    """Copies every stored step out of a buffer, one environment after another and oldest first.
 
-    Open episodes end truncated, and so do split ones. An episode whose start was evicted begins at its oldest
-    held step. A batch of states gives the steps of one after those of another.
+    Unfinished episodes end truncated, and so do those that were split at `max_length`. An episode whose start was
+    evicted begins at its oldest stored step.
+
+    Args:
+        buffer: A `TransitionBuffer`, `SequenceBuffer` or `EpisodeBuffer`.
+        state: A concrete state of it. A batch of states gives the steps of one after those of another.
+
+    Returns:
+        A `Transition` of NumPy arrays with a leading axis `[N]`, for `N` stored steps. Observations are single frames.
 
     Examples:
-        >>> import jaxreplay as jxr
+        >>> import numpy as np, jaxreplay as jxr
+        >>> from jaxreplay.datasets import steps_of
         >>> buffer, obs = jxr.TransitionBuffer(8, num_envs=2), np.array([[1, 11], [2, 12]])
-        >>> state = buffer.init(Transition(0, 0, 0.0, 0, terminated=False, truncated=None))
-        >>> state = buffer.extend(state, Transition(obs, obs, obs, obs + 1, terminated=obs == 2, truncated=None))
+        >>> state = buffer.init(jxr.Transition(0, 0, 0.0, 0, terminated=False, truncated=None))
+        >>> state = buffer.extend(state, jxr.Transition(obs, obs, obs, obs + 1, terminated=obs == 2, truncated=None))
         >>> steps = steps_of(buffer, state)
         >>> steps.obs.tolist(), steps.truncated.tolist()
         ([1, 2, 11, 12], [False, False, False, True])

@@ -29,14 +29,15 @@ def save_minari(steps: Transition, dataset_id: str, *, observation_space: Any, a
     The dataset appears whole or not at all.
 
     Args:
-        steps: A `Transition` of arrays `[N]`, episode after episode, the last step of each flagged.
+        steps: A `Transition` whose leaves have a leading axis `[N]`, episode after episode, with the last step of each
+            flagged.
         dataset_id: A new id such as `"pendulum/random-v0"`. The dataset goes under `MINARI_DATASETS_PATH`.
         observation_space: The Gymnasium space of one observation.
         action_space: The Gymnasium space of one action.
 
     Raises:
-        ValueError: Before anything is written, if an `obs` inside an episode is not exactly the `next_obs` before
-            it, or if a space's dtype would change a value.
+        ValueError: Before anything is written, if an `obs` inside an episode is not exactly the `next_obs` before it,
+            or if a space's dtype would change a value.
         FileExistsError: If the id is taken.
     """
     minari = import_minari()

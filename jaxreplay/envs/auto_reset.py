@@ -21,10 +21,10 @@ Running = tuple[PyTree, PyTree]
 
 
 class AutoResetState(Node):
-    """Running environments, with a leading axis `[num_envs]` if there is one.
+    """The running environments of an `AutoReset`. With `num_envs`, both fields have a leading axis `[num_envs]`.
 
     Attributes:
-        obs: What to act on next; after an episode's end, the first observation of the new one.
+        obs: What to act on next. After an episode's end, it is the first observation of the new one.
         env_state: The environment's own state, which belongs with `obs`.
     """
 
@@ -47,16 +47,23 @@ class AutoReset(Settings, leaves=("max_steps", "params")):
         step_fn: `step_fn(key, env_state, action)` returns `(env_state, obs, reward, terminated)`, and may add
             `truncated`. A flag is a bool, or a number that is 0 or 1.
         num_envs: How many to run, or None for one and no leading axis.
-        max_steps: An episode's step of this number is truncated, unless it terminates. None sets no limit.
+        max_steps: The time limit. An episode's step of this number is truncated, unless it terminates. None sets no
+            limit.
         pool: If None, every episode starts from a new call of `reset_fn`. Otherwise `reset` makes this many first
             states, and episodes draw among them. With `params` each environment has so many of its own.
-        params: Any pytree with a leading axis `[num_envs]`, if there is one. Each environment gets its row as
-            the last argument of both functions.
+        params: Any pytree with a leading axis `[num_envs]`, if there is one. Each environment gets its row as the last
+            argument of both functions.
 
     Examples:
-        >>> envs = AutoReset(lambda key: (0, 0), lambda key, x, action: (x + 1, x + 1, 1.0, False), max_steps=2)
-        >>> key = jax.random.key(0)
-        >>> state, _ = envs.step(envs.reset(key), key, 0)
+        A counter that starts at 0 is cut short after two steps:
+
+        >>> import jax, jaxreplay as jxr
+        >>> def reset_fn(key):
+        ...     return 0, 0
+        >>> def step_fn(key, count, action):
+        ...     return count + 1, count + 1, 1.0, False
+        >>> envs, key = jxr.AutoReset(reset_fn, step_fn, max_steps=2), jax.random.key(0)
+        >>> state, step = envs.step(envs.reset(key), key, 0)
         >>> state, step = envs.step(state, key, 0)
         >>> int(step.obs), int(step.next_obs), bool(step.truncated), int(state.obs)
         (1, 2, True, 0)
@@ -84,10 +91,13 @@ class AutoReset(Settings, leaves=("max_steps", "params")):
         self._drop_numpy_scalars()
 
     def example(self, action: PyTree) -> Transition:
-        """The shapes and dtypes of one step of one environment, for a buffer's `init`.
+        """Describes one step of one environment, for a buffer's `init`.
 
         Args:
-            action: One action of ONE environment. Its leaves may be `jax.ShapeDtypeStruct`s.
+            action: One action of one environment, without batch axes. Its leaves may be `jax.ShapeDtypeStruct`s.
+
+        Returns:
+            A `Transition` of `jax.ShapeDtypeStruct`s, without an axis for environments.
         """
         envs = env_shape(self.num_envs)
 
@@ -101,7 +111,15 @@ class AutoReset(Settings, leaves=("max_steps", "params")):
         return example
 
     def reset(self, key: jax.Array) -> AutoResetState:
-        """Starts an episode in every environment, and makes the pool if there is one."""
+        """Starts an episode in every environment, and makes the pool if there is one.
+
+        Args:
+            key: One PRNG key for all environments.
+
+        Returns:
+            One state, rather than a pair. Its `obs` is what to act on, and has a leading axis `[num_envs]` if there is
+                one.
+        """
         check_key(key)
         return self._reset(key)
 
@@ -111,11 +129,11 @@ class AutoReset(Settings, leaves=("max_steps", "params")):
         Args:
             state: What `reset` or the previous step returned.
             key: One new PRNG key for all environments. The steps and the resets each get their own from it.
-            action: With a leading axis `[num_envs]`, if there is one.
+            action: An array or a pytree of them, with a leading axis `[num_envs]` if there is one.
 
         Returns:
-            The new state, and the step for a buffer's `add`. Its `next_obs` is the true successor, also at an
-                episode's end, and at most one of its flags is set.
+            The new state, and a `Transition` for a buffer's `add`, whose leaves have the same leading axis. Its
+                `next_obs` is the true successor, also at an episode's end, and at most one of its flags is set.
         """
         check_step(state, AutoResetState, key, action, self.num_envs)
         made, needed = (state.elapsed.shape, state.pool_shape), (env_shape(self.num_envs), self._pool_shape)

@@ -47,13 +47,18 @@ def check_in_place(step: Callable[..., PyTree], *args: PyTree, donate_argnums: i
     Nothing runs and nothing is donated, and the arguments may be abstract. The answer holds for the
     arguments' device and this version of JAX.
 
+    Args:
+        step: The function that you would give to `jax.jit`.
+        *args: Its arguments, in the shapes and dtypes of the real ones. Their leaves may be `jax.ShapeDtypeStruct`s.
+        donate_argnums: The positions of the arguments to donate, as for `jax.jit`.
+
     Raises:
         ValueError: Listing the leaves, what befalls each, and the usual causes.
 
     Examples:
-        >>> import jaxreplay as jxr
+        >>> import jax, jaxreplay as jxr
         >>> buffer = jxr.ItemBuffer(2**20)
-        >>> check_in_place(buffer.add, jax.eval_shape(buffer.init, 0.0), 1.0)
+        >>> jxr.check_in_place(buffer.add, jax.eval_shape(buffer.init, 0.0), 1.0)  # in place, so nothing is raised
     """
     donated = (donate_argnums,) if isinstance(donate_argnums, int) else tuple(donate_argnums)
     if not donated or not all(0 <= index < len(args) for index in donated):

@@ -61,27 +61,31 @@ def _whole(method: Method) -> Method:
 
 
 class Stateful(Generic[Data, BatchT]):
-    """Every method of a buffer, less `state` and `key`, for Python loops and threads. Writes are in place.
+    """A buffer that keeps its own state and key, for Python loops and threads. Its writes are in place.
 
-    The first `add` or `extend` allocates the store for data like its own. For an `ItemBuffer` or a `Queue`, that
-    `add` is taken as one item and that `extend` as many along one axis. A call raises whatever the
-    buffer's would on a concrete state, and then has changed nothing. It is not for use under `jit`,
-    where a call raises `TypeError`. For a type checker, `Stateful[Step]` holds data in a `Step`; around
-    a stream buffer it is inferred, as in `Stateful[Transition, TransitionBatch]`.
+    It has the methods of the buffer that it wraps, without their `state` and `key` arguments. Shapes are the same, and
+    a method that writes returns None. A call raises whatever the buffer's would on a concrete state, and then has
+    changed nothing. It is not for use under `jit`, where a call raises `TypeError`.
+
+    You need not call `init`: the first `add` or `extend` allocates the state for data like its own. For an `ItemBuffer`
+    or a `Queue`, that first `add` is taken as one entry, and that first `extend` as many along one axis.
 
     Any number of threads may call it. Each call happens whole, and no two draws share a key. After any exception,
-    `KeyboardInterrupt` included, the store is usable and holds that call's data wholly or not at all.
+    `KeyboardInterrupt` included, the state is usable and holds that call's data wholly or not at all.
+
+    For a type checker, `Stateful[Step]` holds data in a `Step`. Around a buffer of `Transition`s the type is inferred,
+    as in `Stateful[Transition, TransitionBatch]`.
 
     Args:
         buffer: Any buffer, or a `Queue`.
-        seed: Of the draws.
-        device: Where the state lives: a device, or a sharding that replicates. JAX's default device if None.
-        batch_device: Where batches go: a device, or a sharding for their leading axes. If None they stay beside the
-            store, except that from a CPU they go to JAX's default device if that is an accelerator.
+        seed: The seed of the random draws.
+        device: Where the state lives, as a device or a sharding that replicates. None means JAX's default device.
+        batch_device: Where batches go, as a device or a sharding for their leading axes. If None they stay beside the
+            state, except that from a CPU they go to JAX's default device if that is an accelerator.
 
     Examples:
-        >>> import jaxreplay as jxr, numpy as np
-        >>> replay = Stateful(jxr.ItemBuffer(100))
+        >>> import numpy as np, jaxreplay as jxr
+        >>> replay = jxr.Stateful(jxr.ItemBuffer(100))
         >>> for step in range(3):
         ...     replay.add({"obs": np.full(2, step)})
         >>> len(replay), replay.sample(5).data["obs"].shape
@@ -108,7 +112,11 @@ class Stateful(Generic[Data, BatchT]):
 
     @property
     def buffer(self) -> Any:
-        """Once there is a store, it may be set to one that differs only in settings which act when reading."""
+        """The wrapped buffer.
+
+        You may assign another. Once there is a state, it may differ only in settings that are applied when reading,
+        such as `gamma`.
+        """
         return self._buffer
 
     @buffer.setter
@@ -166,23 +174,35 @@ class Stateful(Generic[Data, BatchT]):
 
     @_whole
     def init(self, example: PyTree) -> None:
-        """Allocates an empty store for data like `example`, in place of any other."""
+        """Allocates an empty state in place of any other. `example` is one step without batch axes."""
         self._hold(self._allocate(example), self._key.typed())
 
     def add(self, data: PyTree, *, mask: ArrayLike | None = None, priorities: ArrayLike | None = None) -> None:
-        """The buffer's `add`."""
+        """Adds one step of each environment, as [`Buffer.add`][jaxreplay.Buffer.add] does.
+
+        If the buffer has `num_envs`, then `mask`, `priorities` and the leaves of `data` have a leading axis
+        `[num_envs]`.
+        """
         with self._lock:
             if self._keeper is None or is_tracing() or not self._keeper.repeat((data, mask, priorities)):
                 self._append(data, mask, priorities, many=False)
 
     def extend(self, data: PyTree, *, mask: ArrayLike | None = None, priorities: ArrayLike | None = None) -> None:
-        """The buffer's `extend`. A few compiled programs serve every number of steps."""
+        """Adds `T` steps of each environment, as [`Buffer.extend`][jaxreplay.Buffer.extend] does.
+
+        `mask`, `priorities` and the leaves of `data` have the leading axes `[T]` or `[T, num_envs]`. A few compiled
+        programs serve every `T`.
+        """
         self._needs(Buffer.extend)
         self._append(data, mask, priorities, many=True)
 
     @_whole
     def add_at(self, data: PyTree, step: ArrayLike, env: ArrayLike | None = None) -> None:
-        """`RolloutBuffer.add_at`."""
+        """Writes cells of a rollout, as [`RolloutBuffer.add_at`][jaxreplay.RolloutBuffer.add_at] does.
+
+        `step` and `env` are ints or arrays `[*B]`. The leaves of `data` start with `[*B]`, or with `[*B, num_envs]` if
+        the buffer has `num_envs` and `env` is None.
+        """
         self._needs(RolloutBuffer.add_at)
         axes = as_array("step", step).ndim
         keeper = self._keeper_for(data, axes + self._env_axes if env is None else max(axes, as_array("env", env).ndim))
@@ -190,7 +210,10 @@ class Stateful(Generic[Data, BatchT]):
 
     @_whole
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
-        """The buffer's `update_priorities`."""
+        """Sets priorities, as [`Buffer.update_priorities`][jaxreplay.Buffer.update_priorities] does.
+
+        `ids` and `priorities` have one shape, `[*B]`.
+        """
         self._needs(Buffer.update_priorities)
         keeper = self._allocated()
         if (write := updates.update_priorities(keeper.like, ids, priorities)) is not NOTHING:
@@ -208,7 +231,12 @@ class Stateful(Generic[Data, BatchT]):
         extras: PyTree = None,
         mask: ArrayLike | None = None,
     ) -> None:
-        """The buffer's `overwrite`: an `ItemBuffer` takes `data`, and a stream buffer the four after it."""
+        """Replaces stored data at the `ids` `[*B]`, with new values whose leaves start with `[*B]`.
+
+        An `ItemBuffer` takes `data`, as in [`ItemBuffer.overwrite`][jaxreplay.ItemBuffer.overwrite]. A buffer of
+        `Transition`s takes the four arguments after it, as in
+        [`TransitionBuffer.overwrite`][jaxreplay.TransitionBuffer.overwrite].
+        """
         self._needs(ItemBuffer.overwrite)
         state, is_stream = self._allocated().like, isinstance(self._buffer, StreamBuffer)
         if is_stream and data is None:
@@ -222,7 +250,11 @@ class Stateful(Generic[Data, BatchT]):
 
     @_whole
     def end_episodes(self, mask: ArrayLike | None = None) -> None:
-        """The buffer's `end_episodes`."""
+        """Marks unfinished episodes as truncated, after you have reset environments in mid-episode.
+
+        `mask` is `[num_envs]` or None for all, as in
+        [`TransitionBuffer.end_episodes`][jaxreplay.TransitionBuffer.end_episodes].
+        """
         self._needs(StreamBuffer.end_episodes)
         write = appends.end_episodes(env_shape(self._buffer.num_envs), mask)
         if self._keeper is not None:
@@ -230,7 +262,7 @@ class Stateful(Generic[Data, BatchT]):
 
     @_whole
     def clear(self) -> None:
-        """The buffer's `clear`."""
+        """Empties the buffer, as [`Buffer.clear`][jaxreplay.Buffer.clear] does."""
         if self._keeper is not None:
             kind = (
                 appends if isinstance(self._buffer, Buffer) else queues if isinstance(self._buffer, Queue) else rollouts
@@ -240,7 +272,10 @@ class Stateful(Generic[Data, BatchT]):
 
     @_whole
     def take(self, n: int) -> BatchT:
-        """`Queue.take`, which gives only the batch."""
+        """Removes a queue's oldest `n` entries, as [`Queue.take`][jaxreplay.Queue.take] does.
+
+        It returns only the batch, whose leaves start with the axis `[n]`.
+        """
         self._needs(Queue.take)
         self._buffer._check_take(self._allocated().state(), n)
         return self._placement.batch(self._allocated().run(calls.take(int(n))))
@@ -253,30 +288,38 @@ class Stateful(Generic[Data, BatchT]):
         replace: bool = True,
         recent: int | None = None,
     ) -> BatchT:
-        """The buffer's `sample`, with a fresh key."""
+        """Draws a batch with a fresh key, as [`Buffer.sample`][jaxreplay.Buffer.sample] does.
+
+        Its leaves start with the axes `[batch_size]`, or `[num_batches, batch_size]` if you pass that pair.
+        """
         self._needs(Buffer.sample)
         shape = self._buffer._check_draw(batch_size, beta, replace, recent)
         return self._draw(calls.sample(shape, bool(replace)), beta, recent, 1 if replace else shape[-1])
 
     def sample_steps(self, batch_size: int | tuple[int, int], *, recent: int | None = None) -> StepBatch:
-        """`EpisodeBuffer.sample_steps`, with a fresh key."""
+        """Draws steps with a fresh key, as [`EpisodeBuffer.sample_steps`][jaxreplay.EpisodeBuffer.sample_steps] does.
+
+        The batch's leaves start with the axes `[batch_size]`, or `[num_batches, batch_size]` if you pass that pair.
+        """
         self._needs(EpisodeBuffer.sample_steps)
         return self._draw(calls.sample_steps(choices.batch_shape(batch_size)), None, recent, 0)
 
     def batches(self, batch_size: int | tuple[int, int], *, prefetch: int = 2, **options: Any) -> Batches[BatchT]:
-        """An endless iterator of `sample`'s batches, which a thread draws ahead. It waits until `can_sample`.
+        """Returns an endless iterator of batches like those of `sample`, which a thread draws ahead.
 
-        Use it in a `with` block, whose end ends the thread. An error in that thread is raised by `next`.
+        The thread waits until `can_sample` is true. Use the iterator in a `with` block, whose end ends the thread. An
+        error in that thread is raised by `next`.
 
         Args:
-            batch_size: As for `sample`.
-            prefetch: How many batches to keep ready on `batch_device`. Each was drawn by the priorities and from
-                the steps of that many batches ago. With 0, `next` waits for a new draw.
-            **options: Those of `sample`. To anneal `beta`, leave it out and set `buffer` now and then.
+            batch_size: The number of rows, or `(num_batches, batch_size)`, which every leaf of a batch starts with.
+            prefetch: How many batches to keep ready on `batch_device`. Each was drawn by the priorities and from the
+                steps of that many batches ago. With 0, `next` waits for a new draw.
+            **options: The keyword arguments of `sample`. To anneal `beta`, leave it out and assign `buffer` now and
+                then.
 
         Examples:
-            >>> import jaxreplay as jxr, numpy as np
-            >>> replay = Stateful(jxr.ItemBuffer(100))
+            >>> import numpy as np, jaxreplay as jxr
+            >>> replay = jxr.Stateful(jxr.ItemBuffer(100))
             >>> replay.extend(np.arange(10))
             >>> with replay.batches(4) as batches:
             ...     next(batches).data.shape
@@ -307,7 +350,10 @@ class Stateful(Generic[Data, BatchT]):
         discount: Scalar | None = None,
         tail: Tail = "renormalize",
     ) -> Goals:
-        """The buffer's `sample_goals`, with a fresh key."""
+        """Draws one goal for each of the `ids` `[*B]`, with a fresh key. Every leaf of the result starts with `[*B]`.
+
+        The options are those of [`TransitionBuffer.sample_goals`][jaxreplay.TransitionBuffer.sample_goals].
+        """
         following, key = self._key.split()
         goals = self._read(self._buffer.sample_goals, key, ids, strategy=strategy, discount=discount, tail=tail)
         self._key = following
@@ -321,19 +367,32 @@ class Stateful(Generic[Data, BatchT]):
         *,
         where: ArrayLike | None = None,
     ) -> TransitionBatch:
-        """`TransitionBuffer.relabel`."""
+        """Makes a batch again, as [`TransitionBuffer.relabel`][jaxreplay.TransitionBuffer.relabel] does.
+
+        `where` and the leaves of `goals` start with the batch's axes `[*B]`, and the result has the shapes of `batch`.
+        """
         return self._read(self._buffer.relabel, batch, fn, goals, where=where)
 
     def get(self, ids: ArrayLike) -> BatchT:
-        """The buffer's `get`."""
+        """Reads the items that `ids` name, as [`Buffer.get`][jaxreplay.Buffer.get] does.
+
+        The batch's leaves start with the axes of `ids`.
+        """
         return self._read(self._buffer.get, ids)
 
     def newest(self, n: int) -> BatchT:
-        """The buffer's `newest`."""
+        """Reads each environment's newest `n` items, as [`Buffer.newest`][jaxreplay.Buffer.newest] does.
+
+        The batch's leaves start with the axes `[n]` or `[n, num_envs]`.
+        """
         return self._read(self._buffer.newest, n)
 
     def get_all(self) -> BatchT:
-        """The buffer's `get_all`."""
+        """Reads every item, as [`Buffer.get_all`][jaxreplay.Buffer.get_all] does.
+
+        The batch's leaves start with the axes `[capacity]` or `[ceil(capacity / num_envs), num_envs]`. For a
+        `RolloutBuffer` they are `[num_steps]` or `[num_steps, num_envs]`.
+        """
         return self._read(self._buffer.get_all)
 
     @overload
@@ -341,44 +400,56 @@ class Stateful(Generic[Data, BatchT]):
     @overload
     def history(self) -> Batch[Transition]: ...
     def history(self) -> Batch[Transition]:
-        """The buffer's `history`."""
+        """Reads every stored step, as [`TransitionBuffer.history`][jaxreplay.TransitionBuffer.history] does.
+
+        The batch's leaves start with the axes `[capacity]` or `[ceil(capacity / num_envs), num_envs]`.
+        """
         return self._read(self._buffer.history)
 
     def extent(self, ids: ArrayLike) -> Extent:
-        """The buffer's `extent`."""
+        """Counts the steps around items, as [`TransitionBuffer.extent`][jaxreplay.TransitionBuffer.extent] does.
+
+        Each field of the result has the shape of `ids`.
+        """
         return self._read(self._buffer.extent, ids)
 
     def read(self, ids: ArrayLike, offsets: range | ArrayLike, *, pad: Padding = "zeros") -> Window:
-        """The buffer's `read`."""
+        """Reads the steps around items, as [`TransitionBuffer.read`][jaxreplay.TransitionBuffer.read] does.
+
+        For `ids` `[*B]` and a `range` of `K` offsets, every leaf of the result starts with `[*B, K]`.
+        """
         return self._read(self._buffer.read, ids, offsets, pad=pad)
 
     def summary(self) -> dict[str, jax.Array]:
-        """`EpisodeBuffer.summary`."""
+        """Returns a dict of figures, as [`EpisodeBuffer.summary`][jaxreplay.EpisodeBuffer.summary] does.
+
+        `mean_total` has the shape of one reward, and the others are scalars.
+        """
         counts, means = dict.fromkeys(["episodes", "steps", "splits"], 0), {"mean_total": 0.0, "mean_length": 0.0}
         return self._ask(self._buffer.summary, counts | means)
 
     def size(self) -> jax.Array:
-        """The buffer's `size`; `len` gives it as an int."""
+        """Returns how many items the buffer has, as an integer scalar. `len(replay)` gives it as a Python int."""
         return self._ask(self._buffer.size, 0)
 
     def room(self) -> jax.Array:
-        """`Queue.room`."""
+        """Returns how many more entries would fit in a `Queue`, as an integer scalar."""
         return self._ask(self._buffer.room, self._buffer.capacity)
 
     def can_sample(self) -> jax.Array:
-        """The buffer's `can_sample`."""
+        """Returns whether `size` has reached the buffer's `min_size`, as a bool scalar."""
         return self._ask(self._buffer.can_sample, False)
 
     def is_full(self) -> jax.Array:
-        """The buffer's `is_full`."""
+        """Returns whether every environment has used up its room, as a bool scalar."""
         return self._ask(self._buffer.is_full, False)
 
     def max_priority(self) -> jax.Array:
-        """The buffer's `max_priority`."""
+        """Returns the priority that a new item gets if it is given none, as a float scalar."""
         return self._ask(self._buffer.max_priority, 1.0)
 
     def dropped(self) -> jax.Array:
-        """`dropped` of a `RolloutBuffer` or a `Queue`."""
+        """Returns how many writes a `RolloutBuffer` or a `Queue` left out under a trace, as an integer scalar."""
         return self._ask(self._buffer.dropped, 0)
 
     @_whole

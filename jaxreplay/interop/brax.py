@@ -26,6 +26,10 @@ def from_brax(
         action_repeat: How many steps of `env` make one transition. Their rewards add up, until one terminates.
         pool: How many first states to make once and draw among, or None for a new one in every episode.
         randomization_fn: As in Brax, it takes `env.sys` and returns `num_envs` systems and their `in_axes`.
+
+    Returns:
+        An `AutoReset` whose actions are `[num_envs, env.action_size]`, and whose rewards and flags are `[num_envs]`.
+            Without `num_envs` they lack that axis.
     """
     check_raw(env, "brax.envs.get_environment")
     return auto_reset(

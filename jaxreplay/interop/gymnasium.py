@@ -25,14 +25,17 @@ __all__ = ["GymnasiumEnv", "GymnasiumStep", "to_space"]
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GymnasiumStep:
-    """What one step gave. A vector environment's arrays have a leading `[num_envs]`.
+    """What `GymnasiumEnv.step` returns. Read its fields by name, since it does not unpack as Gymnasium's tuple does.
+
+    With a vector environment, `mask` and `reset` are `[num_envs]`, and the leaves of `transition` and `obs` start with
+    that axis. With a single environment they lack it.
 
     Attributes:
         transition: The step, with the true final observation where an episode ends.
         mask: False where the environment only reset itself and `transition` holds no step. Pass it to `add`.
         obs: What to act on next.
-        reset: Where `obs` is the first of a new episode, as `FrameStack.update` and a recurrent actor need.
-            An Atari life that ends as `terminated` counts as an episode, also if the game goes on.
+        reset: True where `obs` is the first of a new episode, as `FrameStack.update` and a recurrent actor need. An
+            Atari life that ends as `terminated` counts as an episode, also if the game goes on.
         info: What the environment's `step` reported, as it came.
         reset_info: What its `reset` reported, or None if this step did not call that.
     """
@@ -59,7 +62,8 @@ class GymnasiumEnv:
         num_envs: The `num_envs` of a buffer for these steps: None for a single environment.
 
     Examples:
-        >>> import jaxreplay as jxr
+        >>> import gymnasium, jaxreplay as jxr
+        >>> from jaxreplay.interop.gymnasium import GymnasiumEnv
         >>> envs = GymnasiumEnv(gymnasium.make_vec("CartPole-v1", 2, max_episode_steps=2))
         >>> replay = jxr.Stateful(jxr.TransitionBuffer(100, num_envs=envs.num_envs))
         >>> obs, info = envs.reset(seed=0)
@@ -90,7 +94,11 @@ class GymnasiumEnv:
         self.example()  # refuses spaces that no buffer can hold
 
     def example(self) -> Transition:
-        """The shapes and dtypes of one step of one environment, for a buffer's `init`."""
+        """Describes one step of one environment, for a buffer's `init`.
+
+        Returns:
+            A `Transition` of `jax.ShapeDtypeStruct`s, without an axis for environments.
+        """
 
         def spec(_: str, space: Any) -> jax.ShapeDtypeStruct:
             return jax.ShapeDtypeStruct(space.shape, space.dtype)
@@ -101,9 +109,17 @@ class GymnasiumEnv:
         return example
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[PyTree, Any]:
-        """Starts an episode in every environment, and returns `obs, info` as Gymnasium does.
+        """Starts an episode in every environment.
 
         If a buffer holds steps of the episodes that this cuts short, call its `end_episodes` too.
+
+        Args:
+            seed: The seed, which is passed on to the environment's `reset`.
+            options: The options, which are passed on too. They may not hold a `reset_mask`.
+
+        Returns:
+            The pair `obs, info`, as in Gymnasium. With a vector environment, the leaves of `obs` have a leading axis
+                `[num_envs]`.
         """
         if "reset_mask" in (options or {}):
             raise ValueError("options: expected no 'reset_mask'. step resets each environment whose episode ends.")
@@ -120,7 +136,16 @@ class GymnasiumEnv:
         return self._obs, info
 
     def step(self, action: PyTree) -> GymnasiumStep:
-        """Steps every environment with `action`, whose leaves are JAX arrays, NumPy arrays, lists or scalars."""
+        """Steps every environment, and starts a new episode where one ends.
+
+        Args:
+            action: An action in the shape of the action space, with a leading axis `[num_envs]` for a vector
+                environment, also for one of size 1. Its leaves are JAX arrays, NumPy arrays, lists or scalars.
+
+        Returns:
+            A `GymnasiumStep` with the same leading axis. Add it with `add(step.transition, mask=step.mask)`, and act
+                next on `step.obs`.
+        """
         if self._obs is None:
             raise RuntimeError("step: no episode has started, or the last step was refused. Call reset first.")
         action = map_space(self._accept_action, "action", self._action_space, action)
@@ -171,15 +196,17 @@ class GymnasiumEnv:
 
 
 def to_space(space: spaces.Space[Any]) -> PyTree:
-    """A Gymnasium space as a `Box` or `Discrete`, or a dict or tuple of them for a `Dict` or `Tuple`.
+    """Converts a Gymnasium space to a `Box` or `Discrete`, or to a dict or tuple of them for a `Dict` or `Tuple`.
 
-    `MultiDiscrete`, `MultiBinary` and a `Discrete` that does not start at 0 become integer boxes, and a
-    bool `Box` one of uint8. Dtypes narrow to what JAX holds, and bounds to what those can.
+    Shapes stay as they are. `MultiDiscrete`, `MultiBinary` and a `Discrete` that does not start at 0 become integer
+    boxes, and a bool `Box` one of uint8. Dtypes narrow to what JAX holds, and bounds to what those can.
 
     Raises:
         TypeError: For a space whose items have no fixed shape or are not numbers, such as `Text`.
 
     Examples:
+        >>> import gymnasium
+        >>> from jaxreplay.interop.gymnasium import to_space
         >>> cards, dealer, ace = to_space(gymnasium.make("Blackjack-v1").observation_space)
         >>> cards
         Discrete(n=32)

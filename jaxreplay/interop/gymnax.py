@@ -16,10 +16,17 @@ __all__ = ["GymnaxEnv", "GymnaxState", "to_transition"]
 
 
 def to_transition(obs: PyTree, action: PyTree, result: tuple[Any, ...]) -> Transition:
-    """The transition of `result = env.step(key, state, action, params)`, taken from `obs`.
+    """Makes the `Transition` of a step that you took with gymnax yourself.
 
-    At an episode's end `result[0]` already belongs to the next episode: act on it, but never store it
-    as `next_obs`.
+    At an episode's end, `result[0]` already belongs to the next episode. Act on it, but never store it as `next_obs`.
+
+    Args:
+        obs: The observation that you acted on.
+        action: The action that you took.
+        result: All six values of `env.step(key, state, action, params)`.
+
+    Returns:
+        A `Transition` whose leaves keep the shapes given, so with a leading `[num_envs]` if the step ran under `vmap`.
     """
     if len(result) != 6 or "final_observation" not in result[5]:
         raise ValueError(
@@ -31,10 +38,10 @@ def to_transition(obs: PyTree, action: PyTree, result: tuple[Any, ...]) -> Trans
 
 
 class GymnaxState(Node):
-    """Running environments.
+    """The running environments of a `GymnaxEnv`. With `num_envs`, both fields have a leading axis `[num_envs]`.
 
     Attributes:
-        obs: What to act on next; after an episode's end, the first observation of the new one.
+        obs: What to act on next. After an episode's end, it is the first observation of the new one.
         env_state: gymnax's own state.
     """
 
@@ -44,12 +51,23 @@ class GymnaxState(Node):
 
 @dataclasses.dataclass(frozen=True)
 class GymnaxEnv(Settings, leaves=("params",)):
-    """One gymnax environment, or `num_envs` of them along a leading axis, that reset themselves.
+    """Runs one gymnax environment, or `num_envs` of them along a leading axis, and gives each step as a `Transition`.
 
-    `GymnaxEnv(*gymnax.make("CartPole-v1"), num_envs=16)` suits a buffer with the same `num_envs`.
+    Give the buffer the same `num_envs`. gymnax's `info` is not passed on. For the returns of episodes use an
+    `EpisodeTracker`, or wrap `env` in gymnax's `LogWrapper` and read `state.env_state.returned_episode_returns`.
+
+    ```python
+    import gymnax, jax, jax.numpy as jnp
+    from jaxreplay.interop.gymnax import GymnaxEnv
+
+    envs = GymnaxEnv(*gymnax.make("CartPole-v1"), num_envs=16)
+    state = envs.reset(jax.random.key(0))  # state.obs is [16, 4]
+    state, step = envs.step(state, jax.random.key(1), jnp.zeros(16, int))  # step.reward is [16]
+    ```
 
     Attributes:
-        env: The gymnax environment.
+        env: The gymnax environment, with or without wrappers. Ask it for the spaces, as in
+            `envs.env.action_space(envs.params)`.
         params: Its parameters, shared by all environments, or None for its defaults.
         num_envs: How many to run, or None for one and no leading axis.
     """
@@ -68,7 +86,11 @@ class GymnaxEnv(Settings, leaves=("params",)):
         env_shape(self.num_envs)
 
     def example(self) -> Transition:
-        """The shapes and dtypes of one step of one environment, for a buffer's `init`."""
+        """Describes one step of one environment, for a buffer's `init`.
+
+        Returns:
+            A `Transition` of `jax.ShapeDtypeStruct`s, without an axis for environments.
+        """
 
         def one_step() -> Transition:
             key, single = jax.random.key(0), dataclasses.replace(self, num_envs=None)
@@ -79,7 +101,15 @@ class GymnaxEnv(Settings, leaves=("params",)):
         return example
 
     def reset(self, key: jax.Array) -> GymnaxState:
-        """Starts an episode in every environment. Returns one state, whose `obs` is what to act on."""
+        """Starts an episode in every environment.
+
+        Args:
+            key: One PRNG key for all environments.
+
+        Returns:
+            One state, rather than a pair. Its `obs` is what to act on, and has a leading axis `[num_envs]` if there is
+                one.
+        """
         check_key(key)
         return GymnaxState(*strongly_typed("state", self._for_each(self.env.reset, key)))
 
@@ -89,10 +119,11 @@ class GymnaxEnv(Settings, leaves=("params",)):
         Args:
             state: What `reset` or the previous step returned. It comes first, unlike in gymnax.
             key: One PRNG key for all environments.
-            action: With a leading axis `[num_envs]`, if there is one.
+            action: An array or a pytree of them, with a leading axis `[num_envs]` if there is one.
 
         Returns:
-            The new state, and the step for a buffer's `add`.
+            The new state, and a `Transition` for a buffer's `add`, whose leaves have the same leading axis. Its
+                `next_obs` is the true successor, also at an episode's end.
         """
         check_step(state, GymnaxState, key, action, self.num_envs)
         result = self._for_each(self.env.step, key, state.env_state, action)

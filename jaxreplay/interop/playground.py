@@ -23,10 +23,14 @@ def from_playground(
         env: What `mujoco_playground.registry.load` returns, with or without wrappers of your own.
         num_envs: How many to run, or None for one and no leading axis.
         episode_length: The time limit in steps of `env`, so each repeat of an action counts. None takes the config's.
-        action_repeat: How many steps of `env` make one transition. Their rewards add up, until one terminates.
-            None takes the config's, or 1 if it has none.
+        action_repeat: How many steps of `env` make one transition. Their rewards add up, until one terminates. None
+            takes the config's, or 1 if it has none.
         pool: How many first states to make once and draw among, or None for a new one in every episode.
         randomization_fn: As in Playground, it takes `env.mjx_model` and returns `num_envs` models and their `in_axes`.
+
+    Returns:
+        An `AutoReset` whose actions are `[num_envs, env.action_size]`, and whose rewards and flags are `[num_envs]`.
+            Without `num_envs` they lack that axis.
     """
     check_raw(env, "mujoco_playground.registry.load")
     config = getattr(env.unwrapped, "_config", {})

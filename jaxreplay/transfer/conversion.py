@@ -25,37 +25,43 @@ from jaxreplay.transfer.pouring import by_state, pour
 def convert(
     state: BufferState[Data], source: Buffer, target: Buffer, *, num_shards: int | None = None
 ) -> BufferState[Data]:
-    """A new state for `target` with the steps that `state` holds, so that a run goes on with other settings.
+    """Moves the steps that `state` holds into a new state for `target`, so that a run goes on with other settings.
 
-    What a step reads back as never changes, its frame stack included. With less room the newest steps stay.
-    A priority stays with the step at which its item starts, and ids do not carry over.
+    What a step reads back as never changes, its frame stack included. With less room, the newest steps stay. A priority
+    stays with the step at which its item starts, and ids do not carry over.
 
-    With the same `num_envs` and number of states, each environment keeps its stream and open episodes go on.
-    Otherwise they end truncated, and whole episodes are dealt evenly among the environments.
+    With the same `num_envs` and number of states, each environment keeps its own steps and unfinished episodes go on.
+    Otherwise those end truncated, and whole episodes are shared evenly among the environments.
 
-    It is eager. `state` stays as it is, and beside the two states only a small chunk of data exists at a time.
+    Call it outside `jit`. `state` stays as it is, and beside the two states only a small chunk of data exists at a
+    time.
 
     Args:
-        state: A state of `source`, or a batch of them along leading axes, which is merged.
+        state: A state of `source`. It may be a batch of states along leading axes, as from `vmap`, which are merged.
         source: The buffer that made it.
-        target: Any stream buffer with the same `frame_stack`, or for an `ItemBuffer` another.
-        num_shards: Gives a batch of so many states along a leading axis, on JAX's default device.
+        target: The buffer to go on with. A buffer of `Transition`s converts to any other with the same `frame_stack`,
+            and an `ItemBuffer` to another `ItemBuffer`.
+        num_shards: If given, the steps are shared among this many states, on JAX's default device.
+
+    Returns:
+        A state with the shapes that `target.init` gives. With `num_shards`, every leaf has a leading axis
+            `[num_shards]` as well.
 
     Raises:
         ValueError: If an episode is longer than the `max_length` of `target`, and `source` had not split it.
 
     Warns:
-        UserWarning: If steps are left out though the capacity would hold them all. With more environments, an
-            episode may be too long for one. With fewer, there may be no place where the frame stacks of an
-            episode whose start was evicted stay true.
+        UserWarning: If steps are left out though the capacity would hold them all. With more environments, an episode
+            may be too long for one. With fewer, there may be no place where the frame stacks of an episode whose start
+            was evicted stay true.
 
     Examples:
-        >>> import jaxreplay as jxr
+        >>> import jax, jax.numpy as jnp, jaxreplay as jxr
         >>> small, large = jxr.TransitionBuffer(4), jxr.TransitionBuffer(100, n_step=2, gamma=0.5)
         >>> obs = jnp.arange(1, 7)
         >>> steps = jxr.Transition(obs, obs, obs, obs + 1, terminated=obs == 4, truncated=None)
         >>> state = small.extend(small.init(jax.tree.map(lambda leaf: leaf[0], steps)), steps)
-        >>> large.newest(convert(state, small, large), 3).data.reward.tolist()
+        >>> large.newest(jxr.convert(state, small, large), 3).data.reward.tolist()
         [5.0, 4.0, 8.0]
     """
     _check_pair(source, target)
