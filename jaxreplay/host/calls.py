@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.base.node import Node, static
-from jaxreplay.base.settings import Scalar, check_count, compiled
+from jaxreplay.base.settings import Scalar, check_count, compiled, env_shape
+from jaxreplay.base.step import Transition
 from jaxreplay.base.types import Count, PyTree, Shape
 from jaxreplay.base.validation import check_key, spec_of
 from jaxreplay.buffers.queue import take_oldest
@@ -75,6 +76,24 @@ def take(n: int) -> Call:
 def ask(method: str) -> Call:
     """Takes a `Flat`, and gives what a method of its buffer says of the state."""
     return Call(_ask, (method,))
+
+
+def check_first_steps(data: PyTree, num_envs: int | None, many: bool) -> None:
+    """Catches what `init` would blame on an example that the caller never gave."""
+    if isinstance(getattr(data, "transition", None), Transition) and not isinstance(data, Transition):
+        raise TypeError(
+            f"data: expected a Transition, got {type(data).__name__}. Call add(step.transition, mask=step.mask)."
+        )
+    if not isinstance(data, Transition):
+        return
+    shape = () if isinstance(data.terminated, bool) else getattr(data.terminated, "shape", None)
+    axes = ["T"] * many + [str(n) for n in env_shape(num_envs)]
+    if shape is not None and len(shape) != len(axes):
+        raise ValueError(
+            f"data.terminated: expected shape [{', '.join(axes)}] for num_envs={num_envs}, got shape {shape}. "
+            "Give the buffer the num_envs of a vector environment, also if that is 1, and none for a single one. "
+            "add takes one step of each environment, and extend many along a leading time axis."
+        )
 
 
 def example_from(data: PyTree, leading_axes: int) -> PyTree:

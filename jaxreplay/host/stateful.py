@@ -518,7 +518,9 @@ class Stateful(Generic[Data, BatchT]):
 
     @_whole
     def _append(self, data: PyTree, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool) -> None:
-        keeper, buffer = self._keeper or self._keeper_for(data, self._env_axes + many), self._buffer
+        if self._keeper is None and isinstance(self._buffer, StreamBuffer):
+            calls.check_first_steps(data, self._buffer.num_envs, many)
+        keeper, buffer = self._keeper_for(data, self._env_axes + many), self._buffer
         if priorities is not None and not isinstance(buffer, Buffer):
             raise TypeError(f"priorities: a {type(buffer).__name__} has none.")
         given, ignores_state = (data, mask, priorities), isinstance(buffer, Buffer) and not buffer._rule.splits

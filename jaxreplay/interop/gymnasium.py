@@ -82,7 +82,10 @@ class GymnasiumEnv:
             self._obs_space, self._action_space = env.single_observation_space, env.single_action_space
             check_rows(env)
         elif not isinstance(env, gymnasium.Env):
-            raise TypeError(f"env: expected a Gymnasium Env or VectorEnv, got {type(env).__name__}.")
+            raise TypeError(
+                f"env: expected a Gymnasium Env or VectorEnv, got {type(env).__name__}. Make one with gymnasium.make "
+                "or gymnasium.make_vec. An environment written in JAX goes to GymnaxEnv or AutoReset."
+            )
         elif autoreset_mode is not None:
             raise ValueError(f"autoreset_mode: a single environment has none, got {autoreset_mode}. Leave it out.")
         else:

@@ -83,6 +83,14 @@ class GymnaxEnv(Settings, leaves=("params",)):
                 f"env: expected a gymnax environment, got {type(self.env).__name__}. "
                 "Write GymnaxEnv(*gymnax.make(name)), with the star."
             )
+        packages = {cls.__module__.partition(".")[0] for cls in type(self.env).__mro__}
+        if "gymnasium" in packages and not hasattr(self.env, "default_params"):
+            raise TypeError(
+                f"env: expected a gymnax environment, got Gymnasium's {type(self.env).__name__}. "
+                "Use jaxreplay.interop.gymnasium.GymnasiumEnv."
+            )
+        if isinstance(self.params, int) and dataclasses.is_dataclass(getattr(self.env, "default_params", None)):
+            raise TypeError(f"params: expected the environment's parameters, got {self.params}. Pass num_envs by name.")
         env_shape(self.num_envs)
 
     def example(self) -> Transition:

@@ -111,6 +111,21 @@ def test_a_first_extend_guesses_no_axis(data):
         jxr.Stateful(jxr.ItemBuffer(8)).extend(data)
 
 
+@pytest.mark.parametrize(
+    ("num_envs", "method", "flag", "message"),
+    [
+        (None, "add", np.zeros(1, bool), r"\[\] for num_envs=None, got shape \(1,\)"),
+        (4, "add", False, r"\[4\] for num_envs=4, got shape \(\)"),
+        (4, "extend", np.zeros(4, bool), r"\[T, 4\] for num_envs=4, got shape \(4,\)"),
+    ],
+)
+def test_a_first_write_with_other_axes_names_num_envs(num_envs, method, flag, message):
+    replay, x = jxr.Stateful(jxr.TransitionBuffer(8, num_envs=num_envs)), np.zeros(np.shape(flag))
+    with pytest.raises(ValueError, match=rf"^data\.terminated: expected shape {message}"):
+        getattr(replay, method)(jxr.Transition(x, x, x, x, terminated=flag, truncated=None))
+    assert replay.state is None
+
+
 def test_writes_are_in_place_on_the_chosen_device_and_keep_no_numpy_array():
     device, row = jax.devices()[-1], np.zeros(10_000, np.float32)
     replay = jxr.Stateful(jxr.ItemBuffer(100), device=device)

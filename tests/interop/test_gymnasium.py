@@ -601,8 +601,15 @@ def test_a_masked_action_or_first_observation_is_refused():
         GymnasiumEnv(env).reset()
 
 
+def test_adding_the_whole_result_of_a_step_says_what_to_write():
+    envs = GymnasiumEnv(gymnasium.make("CartPole-v1"))
+    envs.reset(seed=0)
+    with pytest.raises(TypeError, match=r"Call add\(step\.transition, mask=step\.mask\)"):
+        jxr.Stateful(jxr.TransitionBuffer(8)).add(envs.step(0))
+
+
 def test_wrong_calls_say_why_and_step_nothing():
-    with pytest.raises(TypeError, match="expected a Gymnasium Env"):
+    with pytest.raises(TypeError, match=r"expected a Gymnasium Env.*gymnasium\.make"):
         GymnasiumEnv("CartPole-v1")
     with pytest.raises(ValueError, match="a single environment has none"):
         GymnasiumEnv(nested(), autoreset_mode="NextStep")

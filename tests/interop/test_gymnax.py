@@ -1,5 +1,9 @@
 """The gymnax adapter, on the real CartPole."""
 
+import inspect
+import re
+
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -39,9 +43,30 @@ def test_gymnax_habits_get_errors_that_say_what_to_write():
     pair, key = pytest.importorskip("gymnax").make("CartPole-v1"), jax.random.key(0)
     with pytest.raises(TypeError, match="with the star"):
         GymnaxEnv(pair)
+    with pytest.raises(TypeError, match="Pass num_envs by name"):
+        GymnaxEnv(pair[0], 2)
     envs = GymnaxEnv(*pair, num_envs=2)
     state = jax.eval_shape(envs.reset, key)
     with pytest.raises(TypeError, match=r"Call step\(state, key, action\)"):
         envs.step(key, state, np.ones(2, int))
     with pytest.raises(ValueError, match="action: expected a leading axis of num_envs=2"):
         envs.step(state, key, 1)
+
+
+def test_an_environment_of_gymnasium_is_sent_to_its_own_adapter():
+    for env in (gymnasium.make("CartPole-v1"), gymnasium.make_vec("CartPole-v1", 2)):
+        with pytest.raises(TypeError, match="GymnasiumEnv"):
+            GymnaxEnv(env)
+
+
+def test_the_example_in_the_docstring_has_the_shapes_that_it_states():
+    """It is no doctest, since those also run where gymnax is not installed."""
+    pytest.importorskip("gymnax")
+
+    def example():
+        names = {}
+        exec(re.search(r"```python\n(.*?)```", inspect.getdoc(GymnaxEnv), re.DOTALL)[1], names)
+        return names["state"].obs, names["step"].reward
+
+    with jax.numpy_dtype_promotion("standard"):
+        assert [leaf.shape for leaf in jax.eval_shape(example)] == [(16, 4), (16,)]
