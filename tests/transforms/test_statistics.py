@@ -217,3 +217,19 @@ def test_a_state_prints_no_contents():
     text = repr(jxr.RunningAveragedWindow(3).init({"x": np.full(2, 0.625)}))
     assert "rows['x']: float32[2, 3]" in text
     assert "625" not in text
+
+
+@pytest.mark.parametrize("scale", [0.1, 0.01, 0.001])
+def test_the_default_prior_shrinks_small_data_as_the_docstring_says(scale):
+    row = next(line for line in jxr.StandardNormalizer.__doc__.splitlines() if f"| {scale} " in line)
+    x = np.tile(np.float32([scale, -scale]), 500)  # of mean 0 and standard deviation `scale`
+
+    def deviation(normalizer, batches):
+        state = normalizer.init(0.0)
+        for _ in range(batches):
+            state = normalizer.update(state, x)
+        return np.std(np.asarray(normalizer.normalize(state, x)))
+
+    stated = [float(cell) for cell in row.split("|")[2:4]]
+    assert [deviation(jxr.StandardNormalizer(), batches) for batches in (1, 10)] == pytest.approx(stated, abs=0.006)
+    assert deviation(jxr.StandardNormalizer(prior_count=0), 1) == pytest.approx(1, abs=1e-4)
