@@ -62,8 +62,8 @@ class StepBatch(Batch[Transition]):
 class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
     """Stores steps and gives them back as whole episodes, with their returns.
 
-    It has all the methods of [`Buffer`][jaxreplay.Buffer], and its batches are
-    [`EpisodeBatch`][jaxreplay.EpisodeBatch]es. An episode can be sampled from when it ends until its first step is
+    It has all the methods of [`Buffer`][jaxreplay.Buffer], and `sample` gives an
+    [`EpisodeBatch`][jaxreplay.EpisodeBatch]. An episode can be sampled from when it ends until its first step is
     evicted.
 
     Attributes:

@@ -37,8 +37,8 @@ class SequenceBatch(Batch[Transition]):
 class SequenceBuffer(StreamBuffer[SequenceBatch]):
     """Stores steps and gives them back as sequences of `length` consecutive ones, as recurrent agents need them.
 
-    It has all the methods of [`Buffer`][jaxreplay.Buffer], and its batches are
-    [`SequenceBatch`][jaxreplay.SequenceBatch]es. A sequence can be sampled as soon as its last step has been added.
+    It has all the methods of [`Buffer`][jaxreplay.Buffer], and `sample` gives a
+    [`SequenceBatch`][jaxreplay.SequenceBatch]. A sequence can be sampled as soon as its last step has been added.
 
     Attributes:
         capacity: How many steps it holds over all environments. Each environment gets `ceil(capacity / num_envs)`.

@@ -49,8 +49,8 @@ class TransitionBatch(Batch[Transition]):
 class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma", "horizon")):
     """Stores steps and gives them back as one-step or n-step transitions, as DQN and SAC need them.
 
-    It has all the methods of [`Buffer`][jaxreplay.Buffer], and its batches are
-    [`TransitionBatch`][jaxreplay.TransitionBatch]es. The transition that starts at a step can be sampled as soon as its
+    It has all the methods of [`Buffer`][jaxreplay.Buffer], and `sample` gives a
+    [`TransitionBatch`][jaxreplay.TransitionBatch]. The transition that starts at a step can be sampled as soon as its
     `n_step` steps have been added, or its episode has ended.
 
     Attributes:
