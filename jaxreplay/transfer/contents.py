@@ -22,7 +22,7 @@ from jaxreplay.states.kinds import BufferState
 from jaxreplay.storage.bits import is_key
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.ring import Place
-from jaxreplay.transfer.dealing import counting_up
+from jaxreplay.transfer.dealing import counting_up, starts_of
 
 
 class _Ledger(NamedTuple):
@@ -79,8 +79,7 @@ class Contents:
     @property
     def offsets(self) -> HostArray:
         """`[streams]`: where each begins among all steps."""
-        offsets: HostArray = np.cumsum(self.counts) - self.counts
-        return offsets
+        return starts_of(self.counts)
 
     @property
     def is_newest(self) -> HostArray:

@@ -37,14 +37,13 @@ class Deal(NamedTuple):
     def of(cls, episodes: Episodes, stream: HostArray, streams: int) -> "Deal":
         """Each stream takes its episodes in the order in which they are given."""
         first, lengths = episodes.take(np.argsort(stream, kind="stable"))
-        steps = np.repeat(first - (np.cumsum(lengths) - lengths), lengths)
+        steps = np.repeat(first - starts_of(lengths), lengths)
         steps += np.arange(len(steps))
         return cls(steps, totals(stream, episodes.lengths, streams))
 
     @property
     def offsets(self) -> HostArray:
-        offsets: HostArray = np.cumsum(self.counts) - self.counts
-        return offsets
+        return starts_of(self.counts)
 
     def newest(self, n: int) -> "Deal":
         counts = np.minimum(self.counts, n)
@@ -78,7 +77,13 @@ def totals(stream: HostArray, sizes: HostArray, streams: int) -> HostArray:
     return np.bincount(stream, sizes, streams).astype(np.int64)
 
 
+def starts_of(counts: HostArray) -> HostArray:
+    """Where each of these runs begins, when they lie end to end."""
+    starts: HostArray = np.cumsum(counts) - counts
+    return starts
+
+
 def counting_up(counts: HostArray) -> HostArray:
     """From 0 to just below each count, one after another."""
-    numbers: HostArray = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    numbers: HostArray = np.arange(counts.sum()) - np.repeat(starts_of(counts), counts)
     return numbers
