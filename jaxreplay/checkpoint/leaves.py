@@ -18,7 +18,7 @@ from jaxreplay.storage.bits import is_key
 _PLAIN = (bool, int, float, str)  # kept in the manifest
 
 
-def entry_for(name: str, leaf: Any) -> tuple[Json, Any]:
+def entry_for(leaf: Any) -> tuple[Json, Any]:
     """The entry, and the array if there is one."""
     if type(leaf) in _PLAIN:
         return {"value": leaf}, None

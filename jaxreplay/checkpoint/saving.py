@@ -89,7 +89,7 @@ def save_with_notes(path: PathLike, tree: PyTree, notes: Json) -> None:
         states, flat = _flattened(parts)
         entries, stored = {}, {}
         for name, leaf in flat.items():
-            entries[name], array = leaves.entry_for(name, leaf)
+            entries[name], array = leaves.entry_for(leaf)
             if array is not None:
                 stored[name] = array
         plans = arrays.plan(stored)
