@@ -4,7 +4,9 @@ import re
 import subprocess
 import sys
 
+import jax
 import matplotlib.pyplot as plt
+import numpy as np
 import pytest
 
 import jaxreplay as jxr
@@ -18,9 +20,11 @@ PAGES = [page for page in sorted((ROOT / "docs").glob("*.md")) if "```python" in
 def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
-    for block in blocks(page):
-        if not missing_packages(block):
-            exec(compile(block, page.name, "exec"), namespace)
+    # The tutorial trains with optax.adam, which does not run under strict promotion.
+    with jax.numpy_dtype_promotion("standard" if page.name == "tutorial.md" else "strict"):
+        for block in blocks(page):
+            if not missing_packages(block):
+                exec(compile(block, page.name, "exec"), namespace)
     plt.close("all")
     assert "jxr" in namespace
 
@@ -40,4 +44,15 @@ def test_the_readme_example_prints_what_it_says():
     example = blocks(ROOT / "README.md")[0]
     done = subprocess.run([sys.executable, "-c", example], cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert done.stdout.strip() == example.rpartition("# ")[2].strip()
+    assert done.stdout == blocks(ROOT / "README.md", "text")[0]
+
+
+@pytest.mark.slow
+def test_the_glossary_draws_the_items_that_the_buffer_offers():
+    obs = np.array([1, 2, 3, 4, 5, 11, 12, 13])
+    steps = jxr.Transition(obs, obs, obs, obs + 1, terminated=obs == 5, truncated=None)
+    replay = jxr.Stateful(jxr.TransitionBuffer(capacity=6, n_step=2))
+    replay.extend(steps)
+    items = replay.newest(len(replay)).data
+    drawn = re.findall(r'class="item"/><text[^>]*>(\d+) → (\d+)', (ROOT / "docs/glossary.svg").read_text("utf-8"))
+    assert np.array(drawn, int).T.tolist() == [items.obs.tolist(), items.next_obs.tolist()]
