@@ -5,9 +5,19 @@ use_directory_urls: false # so that site/index.html works without a server
 
 theme: readthedocs
 extra_css: [tables.css]
+hooks: [docs/root_pages.py]
+exclude_docs: |
+  *.py
+  __pycache__/
 
 nav:
   - Start: index.md
+  - Learn:
+      - Overview and limits: overview.md
+      - tutorial.md
+      - choosing.md
+      - glossary.md
+      - troubleshooting.md
   - Guide:
       - buffers.md
       - boundaries.md
@@ -32,6 +42,9 @@ nav:
       - api/transforms.md
       - api/datasets.md
       - api/interop.md
+  - Project:
+      - changelog.md
+      - contributing.md
 
 validation:
   omitted_files: warn
