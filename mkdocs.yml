@@ -5,10 +5,6 @@ use_directory_urls: false # so that site/index.html works without a server
 
 theme: readthedocs
 extra_css: [tables.css]
-hooks: [docs/root_pages.py]
-exclude_docs: |
-  *.py
-  __pycache__/
 
 nav:
   - Start: index.md
@@ -45,6 +41,11 @@ nav:
   - Project:
       - changelog.md
       - contributing.md
+
+hooks: [docs/root_pages.py]
+exclude_docs: |
+  *.py
+  __pycache__/
 
 validation:
   omitted_files: warn
