@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import jax
-import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
@@ -25,7 +24,6 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
         for block in blocks(page):
             if not missing_packages(block):
                 exec(compile(block, page.name, "exec"), namespace)
-    plt.close("all")
     assert "jxr" in namespace
 
 
