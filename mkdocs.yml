@@ -8,6 +8,12 @@ extra_css: [tables.css]
 
 nav:
   - Start: index.md
+  - Learn:
+      - Overview and limits: overview.md
+      - tutorial.md
+      - choosing.md
+      - glossary.md
+      - troubleshooting.md
   - Guide:
       - buffers.md
       - boundaries.md
@@ -32,6 +38,14 @@ nav:
       - api/transforms.md
       - api/datasets.md
       - api/interop.md
+  - Project:
+      - changelog.md
+      - contributing.md
+
+hooks: [docs/root_pages.py]
+exclude_docs: |
+  *.py
+  __pycache__/
 
 validation:
   omitted_files: warn
