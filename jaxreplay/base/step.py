@@ -17,6 +17,9 @@ class Transition(Node):
     Write `Transition(obs, action, reward, next_obs, terminated=..., truncated=...)`: both flags are
     required, by name. `step.replace(extras=...)` gives a changed copy.
 
+    Every leaf starts with the same axes: none for one step, `[num_envs]` for one of each environment, and
+    `[T, num_envs]` for many. The flags have only those axes, and the other fields may have more of their own.
+
     Attributes:
         obs: What the agent saw: any pytree.
         action: What it did: any pytree.
@@ -28,7 +31,8 @@ class Transition(Node):
             What a target needs of the successor, such as an action mask, belongs in the observations.
 
     Examples:
-        >>> Transition(0.0, 1, 0.5, 1.0, terminated=False, truncated=None).reward
+        >>> import jaxreplay as jxr
+        >>> jxr.Transition(obs=0.0, action=1, reward=0.5, next_obs=1.0, terminated=False, truncated=None).reward
         0.5
     """
 
@@ -88,8 +92,9 @@ def validate_steps(
 
 
 def _check_transition(name: str, value: object) -> None:
-    if not isinstance(value, Transition):
-        raise TypeError(
-            f"{name}: expected a Transition, got {type(value).__name__}. Wrap the step in jaxreplay.Transition, "
-            "or use an ItemBuffer for any other pytree."
-        )
+    if isinstance(value, Transition):
+        return
+    remedy = "Build one with jaxreplay.Transition(obs, action, reward, ...), or use an ItemBuffer for any other pytree."
+    if isinstance(value, tuple | list) and any(isinstance(part, Transition) for part in value):
+        remedy = "Pass only the Transition that is in it."
+    raise TypeError(f"{name}: expected a Transition, got {type(value).__name__}. {remedy}")

@@ -25,8 +25,10 @@ def accumulate(terms: Terms, steps: Trajectory) -> jax.Array:
     if length < 2:
         return terms(steps)[0]
     on_cpu: Callable[[Trajectory], jax.Array] = functools.partial(by_scan, terms)
+    if steps.transposed or steps.rewards.ndim == 1:  # `vmap` most often maps a first axis
+        on_cpu = functools.partial(terms_first, terms)
     # With wide rows that outgrow its cache, a CPU waits for memory rather than for the previous row.
-    if size >= max(2**18, 128 * length):
+    elif size >= max(2**18, 128 * length):
         on_cpu = with_derivative_of(on_cpu, functools.partial(in_place, terms))
     result: jax.Array = jax.lax.platform_dependent(steps, cpu=on_cpu, default=functools.partial(by_doubling, terms))
     return result
@@ -49,6 +51,20 @@ def by_scan(terms: Terms, steps: Trajectory) -> jax.Array:
     zeros = varying_like(jnp.zeros_like(steps.rewards[0]), steps)
     arrays = jax.tree.map(lambda x: x if x.ndim else None, steps)
     return jax.lax.scan(step, zeros, arrays, reverse=True)[1]
+
+
+def terms_first(terms: Terms, steps: Trajectory) -> jax.Array:
+    """Leaves two arrays to the loop. Where time is not first in memory, transposing them is most of the cost."""
+    offset, factor = terms(steps)
+    end = jnp.finfo(factor.dtype).min  # stands in a factor for the flag
+
+    def step(following: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        factor, following = (jnp.where(row[1] == end, 0, x) for x in (row[1], following))
+        x = row[0] + factor * following
+        return x, x
+
+    zeros = varying_like(jnp.zeros_like(offset[0]), steps)
+    return jax.lax.scan(step, zeros, (offset, jnp.where(steps.ends, end, factor)), reverse=True)[1]
 
 
 def in_place(terms: Terms, steps: Trajectory) -> jax.Array:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,6 +46,7 @@ class Trajectory(Node):
     pg_rho_clip: Any = None
     window: Any = None  # `n` or `horizon`
     skip: Any = None
+    transposed: bool = flax.struct.field(pytree_node=False, default=False)  # whether time was not the first axis
 
     @property
     def ends(self) -> jax.Array:
@@ -105,7 +107,7 @@ def _run(
         steps = dataclasses.replace(steps, terminated=steps.terminated | ~mask)
     if axis is None:
         return estimator(steps)
-    result = estimator(dataclasses.replace(steps, truncated=_truncate_where_data_stops(steps, mask)))
+    result = estimator(steps.replace(truncated=_truncate_where_data_stops(steps, mask), transposed=axis > 0))
     return jax.tree.map(lambda x: jnp.moveaxis(x, 0, axis), result)
 
 

@@ -155,10 +155,10 @@ class Priorities(SamplerState):
     ) -> Self:
         """Brings the valid slots' leaves up to date with `values`, or empties those not `held`, and repairs `cover`."""
         priority = self.values.at[slot.astype(jnp.uint32)].get(mode="promise_in_bounds")
-        masses = self.masses.assign(slot, valid, jnp.where(held, self._mass(priority), 0)).repair(cover)
+        masses = self.masses.assign(slot, valid, jnp.where(held, self._mass(priority), 0), cover)
         if self.maxima is None:
             return self.replace(masses=masses, max_priority=largest_ever)
-        maxima = self.maxima.assign(slot, valid, jnp.where(held, priority, _ABSENT)).repair(cover)
+        maxima = self.maxima.assign(slot, valid, jnp.where(held, priority, _ABSENT), cover)
         largest = maxima.root
         return self.replace(masses=masses, maxima=maxima, max_priority=jnp.where(largest == _ABSENT, 1, largest))
 
@@ -181,7 +181,7 @@ def _enqueue(waiting: jax.Array | None, priorities: jax.Array, started: jax.Arra
 
 
 def _cover(ring: Ring, runs: list[Run]) -> list[jax.Array]:
-    """For `Tree.repair`, slots under every ancestor of some runs, fewer at each level until a node spans a run."""
+    """For `Tree.assign`, slots under every ancestor of some runs, fewer at each level until a node spans a run."""
     runs = [(start, min(length, ring.rows)) for start, length in runs]
     longest, spans = max(length for _, length in runs), [FAN_OUT]
     while spans[-1] < longest:

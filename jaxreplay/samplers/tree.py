@@ -13,9 +13,10 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.loops import repeat, varying_like
+from jaxreplay.base.loops import finish_first, repeat, varying_like, with_derivative_of
 from jaxreplay.base.node import Node, static
 from jaxreplay.base.scatters import scatter
+from jaxreplay.base.types import PyTree
 
 _BITS = 4
 FAN_OUT = 1 << _BITS
@@ -42,15 +43,14 @@ class Tree(Node):
 
     @classmethod
     def empty(cls, slots: int, padding: float, combine: Combine) -> Self:
-        levels = [jnp.full(_widths(slots)[0], padding, jnp.float32)]
-        while len(levels[-1]) > _WIDEST_TOP:
-            levels.append(jnp.full(_widths(slots)[len(levels)], padding, jnp.float32))
-        return cls(tuple(levels), slots, padding, combine)
+        widths = _widths(slots)
+        stored = widths[: 1 + sum(width > _WIDEST_TOP for width in widths)]
+        return cls(tuple(jnp.full(width, padding, jnp.float32) for width in stored), slots, padding, combine)
 
     def grown_from(self, leaves: jax.Array) -> Self:
         """A tree of this kind over `[slots]` leaves, bit for bit as repairs would have left it."""
         levels = [self._padded(leaves)]
-        while len(levels[-1]) > _WIDEST_TOP:
+        while len(levels) < len(self.levels):
             levels.append(self._above(levels[-1]))
         return self.replace(levels=tuple(levels))
 
@@ -65,7 +65,7 @@ class Tree(Node):
     @property
     def repaired(self) -> jax.Array:
         """Always true. A write that uses it waits for the latest repair's reads, or XLA would copy what they read."""
-        return self.levels[-1][0] >= self.padding
+        return ~(self.levels[-1][0] < self.padding)
 
     def cleared(self) -> Self:
         return self.replace(levels=tuple(jnp.full_like(level, self.padding) for level in self.levels))
@@ -73,24 +73,33 @@ class Tree(Node):
     def leaves(self, slot: jax.Array) -> jax.Array:
         return self.levels[0].at[slot.astype(jnp.uint32)].get(mode="promise_in_bounds")
 
-    def assign(self, slot: jax.Array, valid: jax.Array, values: jax.Array | float) -> Self:
-        """Sets the valid leaves, equal slots to equal values. `repair` must follow."""
-        leaves, *upper = self.levels
-        index = jnp.where(valid & self.repaired, slot, len(leaves)).astype(jnp.uint32)
-        return self.replace(levels=(scatter(leaves, index, values), *upper))
+    def assign(self, slot: jax.Array, valid: jax.Array, values: jax.Array, cover: list[jax.Array]) -> Self:
+        """Sets the valid leaves, equal slots to equal values, and recomputes their ancestors.
 
-    def repair(self, slots: list[jax.Array]) -> Self:
-        """Recomputes ancestors: the parents of `slots[0]`, the grandparents of `slots[1]`, and so on.
-
-        The last entry serves all higher levels. Naming a slot twice, or an unchanged one, is harmless.
+        Those are the parents of `cover[0]`, the grandparents of `cover[1]`, and so on. The last entry serves all
+        higher levels. Naming a slot twice, or an unchanged one, is harmless.
         """
-        levels = list(self.levels)
-        for level in range(1, len(levels)):
-            slot = slots[min(level, len(slots)) - 1]
-            # A scatter of one element becomes an update that XLA fuses with later reads, and then it copies the level.
-            node = jnp.resize(slot.ravel(), (max(slot.size, 2),)).astype(jnp.uint32) >> _BITS * level
-            levels[level] = scatter(levels[level], node, self.combine(jnp.unstack(_children(levels[level - 1], node))))
-        return self.replace(levels=tuple(levels))
+
+        def write(tree: Self, slot: jax.Array, valid: jax.Array, values: jax.Array, cover: list[jax.Array]) -> Self:
+            leaves, *upper = tree.levels
+            levels = [scatter(leaves, jnp.where(valid & tree.repaired, slot, len(leaves)).astype(jnp.uint32), values)]
+            for height, level in enumerate(upper, 1):
+                below = cover[min(height, len(cover)) - 1].ravel()
+                # A scatter of one element becomes an update that XLA fuses with later reads, and then it copies.
+                node = jnp.resize(below, (max(below.size, 2),)).astype(jnp.uint32) >> _BITS * height
+                levels.append(scatter(level, node, tree.combine(jnp.unstack(_children(levels[-1], node)))))
+            return tree.replace(levels=tuple(levels))
+
+        def apart(tree: Self, *change: PyTree) -> Self:
+            """Under a `cond`, older compilers for the CPU copy a level that is read both before and after its write."""
+            return finish_first(lambda tree: write(tree, *change), varying_like(tree, change))
+
+        if len(self.levels) == 1:
+            return write(self, slot, valid, values, cover)
+        tree: Self = jax.lax.platform_dependent(
+            self, slot, valid, values, cover, cpu=with_derivative_of(write, apart), default=write
+        )
+        return tree
 
     def descend(self, low: jax.Array, high: jax.Array, draws: jax.Array) -> jax.Array:
         """Draws a slot in proportion to its mass from between each `low` and `high`, as shares of all mass.

@@ -22,8 +22,8 @@ class Uniform(Sampler):
     `replace=False` sorts the draws, and `recent` is free.
 
     Examples:
-        >>> import jaxreplay as jxr
-        >>> buffer = jxr.ItemBuffer(8, sampler=Uniform())
+        >>> import jax, jax.numpy as jnp, jaxreplay as jxr
+        >>> buffer = jxr.ItemBuffer(8, sampler=jxr.Uniform())
         >>> state = buffer.extend(buffer.init(0), jnp.arange(6))
         >>> sorted(buffer.sample(state, jax.random.key(0), 3, replace=False, recent=3).data.tolist())
         [3, 4, 5]

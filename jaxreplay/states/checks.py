@@ -27,7 +27,7 @@ class Maker(Protocol):
 
 def instead_of(state: State, setting: str) -> str:
     """What to do for a state with another value of a setting."""
-    converts = isinstance(state, BufferState) and setting != "frame_stack"
+    converts = isinstance(state, BufferState) and setting != "frame_stack" and not setting.startswith("data")
     return "move its data with jaxreplay.convert(state, old_buffer, new_buffer)" if converts else "init a new one"
 
 

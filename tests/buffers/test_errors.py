@@ -51,6 +51,7 @@ from tests.buffers.support import EXAMPLE, KEY, filled, held, steps, with_priori
         (lambda: jxr.ItemBuffer(4).init({"name": "text"}), r"example\['name'\]: expected a numeric array"),
         (lambda: jxr.ItemBuffer(4).init({}), "at least one array"),
         (lambda: jxr.TransitionBuffer(4).init({"obs": 0}), "expected a Transition"),
+        (lambda: jxr.TransitionBuffer(4).init((0, EXAMPLE)), "got tuple. Pass only the Transition"),
         (lambda: jxr.TransitionBuffer(4).init(steps([1, 2])), "without batch axes"),
         (
             lambda: jxr.TransitionBuffer(4).init(EXAMPLE.replace(next_obs=np.zeros(2, int))),

@@ -92,7 +92,7 @@ def test_low_levels_of_a_deep_tree_get_fresh_bits():
     # 16 slots at the far end of 4^12 share the last millionth of the mass, which one float32 cannot resolve.
     buffer, state = with_priorities([1], capacity=4**11)
     tree, slots = state.sampler.masses, jnp.arange(buffer.capacity - 16, buffer.capacity)
-    tree = tree.assign(slots, True, 2.0**-24).repair([slots])
+    tree = tree.assign(slots, slots > 0, jnp.full(16, 2.0**-24), [slots])
     low, draws = jnp.full(8000, 1 - 2.0**-21), jax.random.uniform(KEY, (tree.depth, 8000))
     assert_distributed(tree.descend(low, jnp.ones(8000), draws).tolist(), dict.fromkeys(slots[8:].tolist(), 1))
 

@@ -272,7 +272,7 @@ def test_another_setting_structure_shape_or_dtype_is_refused(state, saved):
             like(EXAMPLE.replace(action=np.zeros(1, int))),
             r"data.action: the checkpoint has int32\[\], but like has int32\[1\]",
         ),
-        (like(EXAMPLE.replace(action=0.0)), r"data.action: .* but like has float32"),
+        (like(EXAMPLE.replace(action=0.0)), r"data.action: .* but like has float32(?!.*convert)"),
         (like(EXAMPLE.replace(extras=0)), "data.extras is not in the checkpoint"),
         ({"state": state}, "not in the checkpoint"),
         (np.zeros(3), r"has a state of TransitionBuffer, but like has float64\[3\]"),

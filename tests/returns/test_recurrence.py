@@ -13,6 +13,7 @@ from jaxreplay.returns.trajectory import along_time
 from tests.returns.model import assert_close, expected, map_arrays, outputs, random_arguments, takes
 
 FORMS = {"scan": recurrence.by_scan, "in_place": recurrence.in_place, "doubling": recurrence.by_doubling}
+FORMS["terms_first"] = recurrence.terms_first
 
 
 def terms(row):
@@ -42,7 +43,8 @@ def test_form_keeps_nan_inside_its_episode(form):
     assert np.flatnonzero(np.isnan(monte_carlo_targets(form, arguments))[:, 0]).tolist() == [4, 5, 6, 7, 8]
 
 
-def test_doubling_has_the_gradient_of_the_scan_with_trailing_axes_and_nan():
+@pytest.mark.parametrize("form", ["doubling", "terms_first"])
+def test_form_has_the_gradient_of_the_scan_with_trailing_axes_and_nan(form):
     arguments = random_arguments(0, (17, 4))
     floats = {name: np.stack([arguments[name]] * 2, -1) for name in ("rewards", "next_values")}
     floats["gamma"] = arguments["gamma"]
@@ -52,7 +54,7 @@ def test_doubling_has_the_gradient_of_the_scan_with_trailing_axes_and_nan():
     def gradient(form):
         return jax.jit(jax.grad(lambda x: monte_carlo_targets(form, arguments | x)[:9].sum()))(floats)
 
-    jax.tree.map(lambda a, b: assert_close(a[:9], b[:9]), gradient("doubling"), gradient("scan"))
+    jax.tree.map(lambda a, b: assert_close(a[:9], b[:9]), gradient(form), gradient("scan"))
 
 
 @pytest.mark.parametrize("form", ["scan", "in_place"])

@@ -50,7 +50,7 @@ def test_skipped_rows_are_folded_into_their_step(horizon, settings, monkeypatch)
     rng = np.random.default_rng([horizon or 0, len(settings)])
     length = T - (settings == "doubling")  # another shape, so that it is traced anew
     if settings == "doubling":
-        monkeypatch.setattr(recurrence, "by_scan", recurrence.by_doubling)
+        monkeypatch.setattr(recurrence, "terms_first", recurrence.by_doubling)
     data = {name: rng.normal(size=(B, length)) for name in ("rewards", "values", "next_values")}
     chances = {"terminated": 0.1, "truncated": 0.1, "skip": 0.5, "mask": 0.9}
     data |= {name: rng.random((B, length)) < chance for name, chance in chances.items()}
