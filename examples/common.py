@@ -29,7 +29,7 @@ def positive(text):
     return int(text)
 
 
-def train(init, step, score, args, *shared):
+def train(init, step, score, args, *shared, batched=False):
     """Runs `args.iterations` steps of `args.seeds` agents in one compiled loop.
 
     Args:
@@ -38,12 +38,15 @@ def train(init, step, score, args, *shared):
         score: `state -> scalar`, the agent's recent return.
         args: The parsed arguments.
         shared: Pytrees that all agents read, such as a dataset. Closed over, they would be compiled into the program.
+        batched: The three functions already take and return a leading axis of seeds, in all but the iteration.
 
     Returns:
         The final states, the iteration of each point of the curve, and the scores `[points, seeds]`.
     """
     bounds = np.linspace(0, args.iterations, min(POINTS, args.iterations) + 1).astype(np.int32)
     keys = jax.vmap(jax.random.key)(args.seed + jnp.arange(args.seeds))
+    if not batched:
+        init, step, score = jax.vmap(init), jax.vmap(step, (0, 0, None, *[None] * len(shared))), jax.vmap(score)
 
     def report(done, scores):
         bar.set_postfix_str(f"return {np.mean(scores):.4g}", refresh=False)
@@ -54,15 +57,15 @@ def train(init, step, score, args, *shared):
         init_keys, step_keys = jax.vmap(jax.random.split, out_axes=1)(keys)
 
         def iterate(i, states):
-            return jax.vmap(lambda state, key: step(state, jax.random.fold_in(key, i), i, *shared))(states, step_keys)
+            return step(states, jax.vmap(jax.random.fold_in, (0, None))(step_keys, i), i, *shared)
 
         def stretch(states, span):
             states = jax.lax.fori_loop(*span, iterate, states)
-            scores = jax.vmap(score)(states)
+            scores = score(states)
             jax.debug.callback(report, span[1] - span[0], scores)
             return states, scores
 
-        return jax.lax.scan(stretch, jax.vmap(init)(init_keys), (bounds[:-1], bounds[1:]))
+        return jax.lax.scan(stretch, init(init_keys), (bounds[:-1], bounds[1:]))
 
     with tqdm(total=args.iterations, unit="it", disable=jax.process_index() > 0) as bar:
         states, scores = jax.block_until_ready(run(keys, shared))

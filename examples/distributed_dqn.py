@@ -33,20 +33,6 @@ SHARED, OWN = P(), P(AXIS)
 LAYOUT = dqn.State(learner=SHARED, target_params=SHARED, replay=OWN, env=OWN, frames=OWN, episodes=OWN)
 
 
-def map_own(function, state):
-    """Applies `function` to each array of which every device has its own."""
-    return jax.tree.map(lambda spec, part: jax.tree.map(function, part) if spec == OWN else part, LAYOUT, state)
-
-
-def stack(state):
-    """Adds the leading axis along which `shard_map` joins the devices' arrays."""
-    return map_own(lambda leaf: leaf[None], state)
-
-
-def unstack(state):
-    return map_own(lambda leaf: leaf[0], state)
-
-
 def own_key(key):
     return jax.random.fold_in(key, jax.lax.axis_index(AXIS))
 
@@ -58,7 +44,7 @@ class DeviceDQN(dqn.DQN):
 
     def init(self, key):
         shared, own = super().init(key), super().init(own_key(key))
-        return stack(own.replace(learner=shared.learner, target_params=shared.target_params))
+        return own.replace(learner=shared.learner, target_params=shared.target_params)
 
     def loss(self, params, target_params, batch):
         # The parameters are shared, so the gradient of this mean is already the mean over devices.
@@ -66,19 +52,22 @@ class DeviceDQN(dqn.DQN):
         return jax.lax.pmean(loss, AXIS), td_errors
 
     def step(self, state, key, i):
-        return stack(super().step(unstack(state), own_key(key), i))
+        return super().step(state, own_key(key), i)
 
     def score(self, state):
-        return jax.lax.pmean(super().score(unstack(state)), AXIS)
+        return jax.lax.pmean(super().score(state), AXIS)
 
 
 def main():
     args = common.parser(__doc__, name="distributed_dqn", iterations=20_000, envs=list(dqn.TASKS)).parse_args()
     agent, mesh = DeviceDQN(args.env, args.iterations), Mesh(jax.devices(), (AXIS,))
-    init = jax.shard_map(agent.init, mesh=mesh, in_specs=SHARED, out_specs=LAYOUT)
-    step = jax.shard_map(agent.step, mesh=mesh, in_specs=(LAYOUT, SHARED, SHARED), out_specs=LAYOUT)
-    score = jax.shard_map(agent.score, mesh=mesh, in_specs=(LAYOUT,), out_specs=SHARED)
-    states, iterations, scores = common.train(init, step, score, args)
+    # shard_map joins the devices' own arrays along the axis of seeds. With vmap outside it instead, XLA copies
+    # every buffer at each step.
+    init, step, score = jax.vmap(agent.init), jax.vmap(agent.step, (0, 0, None)), jax.vmap(agent.score)
+    init = jax.shard_map(init, mesh=mesh, in_specs=SHARED, out_specs=LAYOUT)
+    step = jax.shard_map(step, mesh=mesh, in_specs=(LAYOUT, SHARED, SHARED), out_specs=LAYOUT)
+    score = jax.shard_map(score, mesh=mesh, in_specs=(LAYOUT,), out_specs=SHARED)
+    states, iterations, scores = common.train(init, step, score, args, batched=True)
     if jax.process_index() == 0:
         greedy = jax.jit(jax.vmap(agent.evaluate))(jax.device_get(states.learner.params))
         steps = iterations * dqn.NUM_ENVS * mesh.size
