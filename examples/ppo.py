@@ -86,8 +86,8 @@ class PPO:
         self.envs = GymnaxEnv(*gymnax.make(env_name), num_envs=NUM_ENVS)
         self.buffer = jxr.RolloutBuffer(NUM_STEPS, num_envs=NUM_ENVS)
         self.tracker = jxr.EpisodeTracker(num_envs=NUM_ENVS)
-        self.obs_normalizer = jxr.StandardNormalizer()
-        self.reward_normalizer = jxr.RewardNormalizer(self.task["gamma"], num_envs=NUM_ENVS)
+        self.obs_normalizer = jxr.StandardNormalizer(prior_count=0)
+        self.reward_normalizer = jxr.RewardNormalizer(self.task["gamma"], num_envs=NUM_ENVS, prior_count=0)
         self.network = ActorCritic(self.envs.env.num_actions, self.task["continuous"])
         rate = jxr.LinearParameter(2e-3, 0.0, iterations * EPOCHS * MINIBATCHES).schedule
         self.optimizer = optax.adam(rate, eps=1e-5)
