@@ -24,7 +24,13 @@ def test_all_open_with_the_same_install_cell():
     (cell,) = {code(path, 0) for path in PATHS}
     assert '\nSOURCE = ".."' in cell
     assert '"pip", "install"' in cell
-    assert '"jaxreplay[plot] @ {url}"' in cell  # never by name: whatever PyPI has under it is not this package
+    assert '"jaxreplay[plot,h5py] @ {url}"' in cell  # never by name: whatever PyPI has under it is not this package
+
+
+@each_notebook
+def test_the_manual_leaves_out_only_the_install_cell(path):
+    hidden = [index for index, cell in enumerate(read(path)["cells"]) if "install" in cell["metadata"].get("tags", [])]
+    assert hidden == [0]
 
 
 @each_notebook
