@@ -19,7 +19,10 @@ notebooks: .venv/notebooks.stamp
 	$(UV) pip install -q --python $(BIN)/python jupyterlab
 	$(BIN)/jupyter lab notebooks $(ARGS)
 
-docs: .venv/docs.stamp
+docs: .venv/docs.stamp build/notebooks.stamp
+	rm -rf docs/notebooks
+	$(BIN)/jupyter nbconvert --log-level WARN --to markdown --template-file notebooks/page.md.j2 \
+		--TagRemovePreprocessor.remove_cell_tags install --output-dir docs/notebooks build/notebooks/*.ipynb
 	$(BIN)/mkdocs build --strict
 
 test: lint
@@ -32,9 +35,18 @@ test-slow: .venv/dev.stamp
 test-examples: .venv/dev.stamp
 	$(BIN)/python $(PYTEST) tests/test_examples.py $(ARGS)
 
+test-notebooks:
+	rm -f build/notebooks.stamp
+	$(MAKE) build/notebooks.stamp
+
+# Runs copies of the notebooks, whose outputs `docs` then shows. ARGS may leave some out, so it earns no stamp.
 # Without conftest.py, so that they run under JAX's defaults, as they do for users.
-test-notebooks: .venv/notebooks.stamp
-	$(BIN)/python $(PYTEST) --noconftest --nbmake notebooks $(ARGS)
+build/notebooks.stamp: .venv/notebooks.stamp $(wildcard notebooks/*.ipynb) $(shell find jaxreplay -name '*.py')
+	rm -rf $@ build/notebooks
+	mkdir -p build/notebooks
+	cp notebooks/*.ipynb build/notebooks
+	$(BIN)/python $(PYTEST) --noconftest --nbmake --overwrite build/notebooks $(ARGS)
+	$(if $(ARGS),,touch $@)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check

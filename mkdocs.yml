@@ -4,7 +4,7 @@ strict: true
 use_directory_urls: false # so that site/index.html works without a server
 
 theme: readthedocs
-extra_css: [tables.css]
+extra_css: [tables.css, notebooks.css]
 
 nav:
   - Start: index.md
@@ -26,6 +26,13 @@ nav:
       - coming-from.md
       - performance.md
       - architecture.md
+  - Notebooks: # `make docs` writes these pages
+      - notebooks/1_tour.md
+      - notebooks/2_priorities.md
+      - notebooks/3_returns.md
+      - notebooks/4_transforms.md
+      - notebooks/5_goals.md
+      - notebooks/6_dataset.md
   - API reference:
       - api/buffers.md
       - api/returns.md

@@ -16,7 +16,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        target: [test, test-slow, test-examples, test-notebooks, docs, test-wheel, test-newest, test-oldest]
+        # The manual shows the notebooks' outputs, so one job runs them for both.
+        target: [test, test-slow, test-examples, test-notebooks docs, test-wheel, test-newest, test-oldest]
     steps:
       - uses: actions/checkout@v7
       - uses: actions/setup-python@v7
