@@ -56,7 +56,7 @@ def over_batch(function: Callable[..., PyTree], axes: int) -> Callable[..., PyTr
     return functools.reduce(lambda inner, _: jax.vmap(inner), range(axes), function)
 
 
-def read_first(read: Callable[[Carry], Result], index: Carry, inputs: PyTree) -> tuple[Result, Carry]:
+def read_first(read: Callable[[PyTree], Result], index: Carry, inputs: PyTree) -> tuple[Result, Carry]:
     """Returns `read(index)`, and `index` again in a form that XLA cannot compute before that read.
 
     XLA copies an array when it cannot prove that a read of it precedes a write. It can for a write

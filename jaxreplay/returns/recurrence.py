@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay.base.loops import repeat, varying_like, with_derivative_of
 from jaxreplay.returns.trajectory import Trajectory
@@ -56,7 +57,7 @@ def by_scan(terms: Terms, steps: Trajectory) -> jax.Array:
 def terms_first(terms: Terms, steps: Trajectory) -> jax.Array:
     """Leaves two arrays to the loop. Where time is not first in memory, transposing them is most of the cost."""
     offset, factor = terms(steps)
-    end = jnp.finfo(factor.dtype).min  # stands in a factor for the flag
+    end = np.finfo(factor.dtype).min  # stands in a factor for the flag
 
     def step(following: jax.Array, row: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         factor, following = (jnp.where(row[1] == end, 0, x) for x in (row[1], following))

@@ -58,7 +58,8 @@ class Priorities(SamplerState):
             slot = ring.slot(place._replace(row=row))
             return self.masses.leaves(slot), self.values[slot]
 
-        (mass, priority), row = read_first(read, place.row, (self, place))
+        leaf, row = read_first(read, place.row, (self, place))
+        mass, priority = leaf
         # The root is a mean over FAN_OUT^depth leaves. Their sum might overflow, so it is never formed.
         leaves, root = float(FAN_OUT**self.masses.depth), self.masses.root
         root = jnp.where(root > 0, root, 1)
