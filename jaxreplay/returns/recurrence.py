@@ -26,7 +26,7 @@ def accumulate(terms: Terms, steps: Trajectory) -> jax.Array:
     if length < 2:
         return terms(steps)[0]
     on_cpu: Callable[[Trajectory], jax.Array] = functools.partial(by_scan, terms)
-    if steps.transposed or steps.rewards.ndim == 1:  # `vmap` most often maps a first axis
+    if size <= 16 * length:
         on_cpu = functools.partial(terms_first, terms)
     # With wide rows that outgrow its cache, a CPU waits for memory rather than for the previous row.
     elif size >= max(2**18, 128 * length):
@@ -55,7 +55,7 @@ def by_scan(terms: Terms, steps: Trajectory) -> jax.Array:
 
 
 def terms_first(terms: Terms, steps: Trajectory) -> jax.Array:
-    """Leaves two arrays to the loop. Where time is not first in memory, transposing them is most of the cost."""
+    """Leaves two arrays to the loop, which suits narrow rows. So does `vmap`, which transposes what a loop reads."""
     offset, factor = terms(steps)
     end = np.finfo(factor.dtype).min  # stands in a factor for the flag
 

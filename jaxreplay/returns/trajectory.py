@@ -1,11 +1,11 @@
 """Checks the arguments of a return function and brings them into one time-major form."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import flax.struct
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -46,7 +46,6 @@ class Trajectory(Node):
     pg_rho_clip: Any = None
     window: Any = None  # `n` or `horizon`
     skip: Any = None
-    transposed: bool = flax.struct.field(pytree_node=False, default=False)  # whether time was not the first axis
 
     @property
     def ends(self) -> jax.Array:
@@ -92,6 +91,11 @@ def evaluate(
 def _run(
     steps: Trajectory, mask: Any, *, estimator: Callable[[Trajectory], Any], axis: int | None, stop_gradient: bool
 ) -> Any:
+    # Under `vmap` only what a loop reads is transposed. It needs all arrays to be sharded alike.
+    if axis and not any(map(is_split, jax.tree.leaves((steps, mask)))):
+        inner = functools.partial(_run, estimator=estimator, axis=axis - 1, stop_gradient=stop_gradient)
+        return jax.vmap(inner, jax.tree.map(lambda x: 0 if x.ndim else None, (steps, mask)))(steps, mask)
+
     def arrange(x: jax.Array) -> jax.Array:
         if not x.ndim:
             return x
@@ -107,7 +111,7 @@ def _run(
         steps = dataclasses.replace(steps, terminated=steps.terminated | ~mask)
     if axis is None:
         return estimator(steps)
-    result = estimator(steps.replace(truncated=_truncate_where_data_stops(steps, mask), transposed=axis > 0))
+    result = estimator(steps.replace(truncated=_truncate_where_data_stops(steps, mask)))
     return jax.tree.map(lambda x: jnp.moveaxis(x, 0, axis), result)
 
 
