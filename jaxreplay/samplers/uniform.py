@@ -13,6 +13,10 @@ from jaxreplay.samplers.base import Chances, Sampler, SamplerState
 from jaxreplay.samplers.integers import below, distinct_below
 from jaxreplay.storage.ring import Place, Ring
 
+_MANY_ENVS = 16  # among fewer, a search is as quick as a division
+
+Found = tuple[jax.Array, jax.Array]  # the environment, and the row counted from its head: negative if there is an item
+
 
 @dataclasses.dataclass(frozen=True)
 class Uniform(Sampler):
@@ -68,9 +72,24 @@ def _distinct_numbers(key: jax.Array, size: jax.Array, shape: Shape) -> jax.Arra
 
 
 def _item_numbered(ring: Ring, number: jax.Array) -> Place:
+    def on_cpu(count: jax.Array, number: jax.Array) -> Found:
+        found: Found = jax.lax.cond(jnp.all(count == count[0]) & (count[0] > 0), _divide, _search, count, number)
+        return found
+
+    cpu = on_cpu if ring.num_envs >= _MANY_ENVS else _search
+    env, from_head = jax.lax.platform_dependent(ring.count, number, cpu=cpu, default=_search)
+    return Place(ring.shift(ring.head[env], from_head), env, from_head < 0)
+
+
+def _search(count: jax.Array, number: jax.Array) -> Found:
     # Environment e has the numbers from `stops[e - 1]` to just below `stops[e]`, and its newest has the last.
-    stops = jnp.cumsum(ring.count, dtype=jnp.int32)
-    env = count_leading(lambda env: stops[env] <= number, ring.num_envs - 1, number, stops)
-    from_head = jnp.minimum(number - stops[env], 0)  # negative, unless there are too few items
-    row = ring.shift(ring.head[env], from_head)
-    return Place(row, env, from_head < 0)
+    stops = jnp.cumsum(count, dtype=jnp.int32)
+    env = count_leading(lambda env: stops[env] <= number, len(count) - 1, number, stops)
+    return env, jnp.minimum(number - stops[env], 0)
+
+
+def _divide(count: jax.Array, number: jax.Array) -> Found:
+    """The same, if every environment has as many items."""
+    each = jnp.maximum(count[0], 1)
+    env = jnp.minimum(jax.lax.div(number, each), len(count) - 1)
+    return env, jnp.minimum(number - (env + 1) * each, 0)

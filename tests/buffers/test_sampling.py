@@ -13,7 +13,7 @@ from scipy import stats
 
 import jaxreplay as jxr
 from jaxreplay.samplers.integers import below
-from tests.buffers.support import EXACT, KEY, filled, held, steps, with_priorities
+from tests.buffers.support import EXACT, EXAMPLE, KEY, filled, held, steps, with_priorities
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "data" / "prioritized.json").read_text())
 OBS = np.arange(24).reshape(6, 4)
@@ -141,3 +141,12 @@ def test_n_step_targets_equal_n_step_returns():
     flags = {"terminated": terminated, "truncated": truncated}
     expected = jxr.n_step_returns(data.reward, np.sin(data.next_obs), **flags, gamma=0.9, n=4, time_axis=0)
     np.testing.assert_allclose(batch.data.reward + batch.discount * np.sin(batch.data.next_obs), expected, atol=1e-5)
+
+
+def test_many_environments_are_drawn_alike_whether_or_not_they_are_in_step():
+    buffer, obs = jxr.TransitionBuffer(32, num_envs=16), np.arange(48).reshape(3, 16)
+    sample = jax.jit(lambda state: buffer.sample(state, KEY, 4000))
+    assert not sample(buffer.init(EXAMPLE)).valid.any()
+    for mask, items in [(obs >= 0, range(16, 48)), (obs < 21, range(21))]:
+        drawn = sample(filled(buffer, steps(obs), mask=mask)).data.obs
+        assert_distributed(drawn.tolist(), dict.fromkeys(items, 1))
