@@ -138,7 +138,7 @@ class Queue(Settings):
 def take_oldest(state: QueueState, *, n: int) -> tuple[QueueState, Batch]:
     ring, enough = state.store.ring, state.store.ring.size >= n
     rows = ring.shift(ring.oldest, jnp.arange(n, dtype=jnp.int32))
-    place = Place(rows, jnp.zeros_like(rows), jnp.broadcast_to(enough, rows.shape))
+    place = Place(rows, jnp.zeros_like(rows[:1]), jnp.broadcast_to(enough, rows.shape))
 
     # An add often follows, into the room that this makes. It needs the count, and so comes after the read.
     data, count = read_first(lambda _: state.store.table.read(place), ring.count, state)
