@@ -38,7 +38,7 @@ def load_minari(dataset: Any) -> Transition:
     if len(steps.reward) != dataset.total_steps:
         raise ValueError(
             f"dataset: expected the {dataset.total_steps} steps that {dataset.id} declares, got {len(steps.reward)}. "
-            "It is damaged, or has an episode too long for Minari to read whole from Arrow or Parquet. "
+            "It is damaged, or has an episode too long for Minari before 0.6 to read whole from Arrow or Parquet. "
             "To take the steps that can be read, pass dataset.iterate_episodes() to from_episodes."
         )
     return steps

@@ -110,13 +110,16 @@ def test_text_is_refused_and_goes_in_through_from_episodes(unsigned):
     assert (steps.obs.tolist(), steps.next_obs.tolist()) == ([1], [2])
 
 
-def test_steps_that_minari_loses_in_arrow_are_noticed(unsigned):
+def test_a_long_episode_in_arrow_loads_whole_or_is_refused(unsigned, monkeypatch):
     zeros = np.zeros(140_000, int)
     flags = {"terminations": zeros == 1, "truncations": zeros == 1}
     buffer = EpisodeBuffer(observations=np.append(zeros, 0), actions=zeros, rewards=zeros, **flags)
     both = dict.fromkeys(PLAIN, spaces.Discrete(1))
     dataset = minari.create_dataset_from_buffers("long-v0", [buffer], **both, data_format="arrow")
-    with pytest.raises(ValueError, match="expected the 140000 steps that long-v0 declares"):
+    if len(next(dataset.iterate_episodes()).rewards) == len(zeros):  # from Minari 0.6 on
+        assert len(load_minari(dataset).reward) == len(zeros)
+        monkeypatch.setattr(type(dataset), "total_steps", len(zeros) + 1)
+    with pytest.raises(ValueError, match=f"expected the {dataset.total_steps} steps that long-v0 declares"):
         load_minari(dataset)
 
 
