@@ -77,7 +77,7 @@ def read_first(read: Callable[[PyTree], Result], index: Carry, inputs: PyTree) -
 
 
 def computed_once(tree: Carry) -> Carry:
-    """The same arrays, which a CPU would compute again inside each of their users. A GPU had better do so."""
+    """The same arrays, not computed again inside each of their users. Only on a CPU: a GPU would pay a kernel."""
     once: Carry = jax.lax.platform_dependent(
         tree, cpu=lambda tree: read_first(lambda _: (), tree, ())[1], default=lambda tree: tree
     )

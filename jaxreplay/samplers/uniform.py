@@ -13,7 +13,7 @@ from jaxreplay.samplers.base import Chances, Sampler, SamplerState
 from jaxreplay.samplers.integers import below, distinct_below
 from jaxreplay.storage.ring import Place, Ring
 
-_MANY_ENVS = 16  # among fewer, a search is as quick as a division
+_MANY_ENVS = 16  # among fewer, a search takes at most four trips
 
 Found = tuple[jax.Array, jax.Array]  # the environment, and the row counted from its head: negative if there is an item
 

@@ -12,10 +12,8 @@ from jaxreplay.base.types import PyTree
 
 _CACHE_LINE = 64  # bytes
 _LEAST_TABLE = 2**23  # bytes; a smaller column is in some cache already
-_LEAST_ELEMENTS, _MOST_BYTES = (
-    8,
-    1024,
-)  # of a row. A narrower one is its own first pass, and the processor streams a wider
+_LEAST_ELEMENTS = 8  # of a row; a narrower one is its own first pass
+_MOST_BYTES = 1024  # of a row; the processor streams a wider one
 _LEAST_ROWS = 16
 
 

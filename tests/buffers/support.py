@@ -19,7 +19,7 @@ EXACT = jxr.Prioritized(alpha=1.0, beta=1.0, epsilon=0.0)
 
 @dataclasses.dataclass(frozen=True)
 class TimeMajor(layout.Layout):
-    """No platform has this one. It shows that only tables know where rows lie."""
+    """By time for every buffer, which shows that only tables know where rows lie."""
 
     def index(self, place, num_envs, rows):
         return place.row * num_envs + place.env
