@@ -9,7 +9,7 @@ from typing import Literal
 
 import jax
 
-from jaxreplay.base.loops import unchecked, with_derivative_of
+from jaxreplay.base.custom_rules import unchecked, with_derivative_of
 from jaxreplay.base.settings import Scalar, compiled
 from jaxreplay.base.types import PyTree
 

@@ -29,5 +29,5 @@ Data = TypeVar("Data", covariant=True, default=Any)
 
 # An example's scalars and NumPy arrays read back as JAX arrays, so `init` tells bare leaves and dicts from the rest.
 Leaf = jax.typing.ArrayLike | jax.ShapeDtypeStruct
-Key = TypeVar("Key")
+DictKey = TypeVar("DictKey")
 Example = TypeVar("Example")

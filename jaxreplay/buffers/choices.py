@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.loops import computed_once
+from jaxreplay.base.ordering import computed_once
 from jaxreplay.base.settings import Scalar, check_count, check_size, compiled, is_concrete
 from jaxreplay.base.types import AxisName, Count, Shape
 from jaxreplay.buffers.batch import Batch, NotEnoughData

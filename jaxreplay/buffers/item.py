@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, overload
 import jax
 
 from jaxreplay.base.settings import Scalar, Static, check_size, compiled
-from jaxreplay.base.types import ArrayLike, AxisName, Count, Data, Example, Key, Leaf, PyTree
+from jaxreplay.base.types import ArrayLike, AxisName, Count, Data, DictKey, Example, Leaf, PyTree
 from jaxreplay.base.validation import entry_spec
 from jaxreplay.buffers.batch import Batch
 from jaxreplay.buffers.choices import Chosen
@@ -55,7 +55,7 @@ class ItemBuffer(Buffer[Batch]):
     @overload
     def init(self, example: Leaf) -> BufferState[jax.Array]: ...
     @overload
-    def init(self, example: dict[Key, PyTree]) -> BufferState[dict[Key, PyTree]]: ...
+    def init(self, example: dict[DictKey, PyTree]) -> BufferState[dict[DictKey, PyTree]]: ...
     @overload
     def init(self, example: Example) -> BufferState[Example]: ...
     def init(self, example: PyTree) -> BufferState:

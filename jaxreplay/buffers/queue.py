@@ -6,9 +6,9 @@ from typing import overload
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.loops import read_first
+from jaxreplay.base.ordering import read_first
 from jaxreplay.base.settings import Settings, Static, check_size, compiled, is_concrete
-from jaxreplay.base.types import ArrayLike, Data, Example, Key, Leaf, PyTree
+from jaxreplay.base.types import ArrayLike, Data, DictKey, Example, Leaf, PyTree
 from jaxreplay.base.validation import entry_spec
 from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.buffers.choices import assemble
@@ -50,7 +50,7 @@ class Queue(Settings):
     @overload
     def init(self, example: Leaf) -> QueueState[jax.Array]: ...
     @overload
-    def init(self, example: dict[Key, PyTree]) -> QueueState[dict[Key, PyTree]]: ...
+    def init(self, example: dict[DictKey, PyTree]) -> QueueState[dict[DictKey, PyTree]]: ...
     @overload
     def init(self, example: Example) -> QueueState[Example]: ...
     def init(self, example: PyTree) -> QueueState:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.settings import Settings, Static, check_size, compiled, env_shape
-from jaxreplay.base.types import ArrayLike, Data, Example, Key, Leaf, PyTree
+from jaxreplay.base.types import ArrayLike, Data, DictKey, Example, Leaf, PyTree
 from jaxreplay.base.validation import spec_of
 from jaxreplay.buffers.batch import Batch
 from jaxreplay.buffers.choices import assemble
@@ -54,7 +54,7 @@ class RolloutBuffer(Settings):
     @overload
     def init(self, example: Leaf) -> RolloutState[jax.Array]: ...
     @overload
-    def init(self, example: dict[Key, PyTree]) -> RolloutState[dict[Key, PyTree]]: ...
+    def init(self, example: dict[DictKey, PyTree]) -> RolloutState[dict[DictKey, PyTree]]: ...
     @overload
     def init(self, example: Example) -> RolloutState[Example]: ...
     def init(self, example: PyTree) -> RolloutState:

@@ -17,7 +17,7 @@ from jaxreplay.checkpoint.contents import placed
 from jaxreplay.checkpoint.file_format import Json
 from jaxreplay.checkpoint.leaves import type_of
 from jaxreplay.states.kinds import State
-from jaxreplay.storage.table import Held, Table
+from jaxreplay.storage.table import OrderedTable, Table
 from jaxreplay.transforms.averages import AveragedWindowState, ExpWeightedAverageState
 from jaxreplay.transforms.moments import Moments, Sum, map_nodes
 from jaxreplay.transforms.rewards import EpisodeTrackerState, RewardNormalizerState
@@ -91,7 +91,7 @@ def brought_up_to_date(old: Any) -> Any:
     return state.replace(dropped=map_nodes(lambda node: _zeros(jax.tree.leaves(node)[0]), shaped))
 
 
-def _with_tables(state: State, change: Callable[[str, Held], Table]) -> State:
+def _with_tables(state: State, change: Callable[[str, OrderedTable], Table]) -> State:
     """A buffer's data may hold such states too, as in a league of policies with their normalizers."""
     tables = {
         name: change(name, held)
@@ -118,7 +118,7 @@ def _table_as_saved(table: Table, name: str, saved: Json, batch: Shape) -> Table
     )
 
 
-def _new_table(old: Held, like: Table) -> Table:
+def _new_table(old: OrderedTable, like: Table) -> Table:
     def convert(node: PyTree) -> PyTree:
         return brought_up_to_date(jax.device_get(node)) if _has_changed(node) else node
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, cast
 
 import jax
 
-from jaxreplay.base.loops import finish_first
 from jaxreplay.base.node import check_state
+from jaxreplay.base.ordering import finish_first
 from jaxreplay.base.settings import enable_x64, is_tracing, is_x64
 from jaxreplay.base.types import PyTree
 from jaxreplay.host.shielding import Shield

@@ -11,7 +11,7 @@ import numpy as np
 from jaxreplay.base.settings import Static
 from jaxreplay.base.types import HostArray, PyTree
 from jaxreplay.states.kinds import State
-from jaxreplay.storage.bits import from_bits, held_as, is_key
+from jaxreplay.storage.bits import bits_spec, from_bits, is_key
 from jaxreplay.writing.write import Append
 
 _SIZES, _MOST_BYTES = (1, 8, 64, 512), 2**22
@@ -54,7 +54,7 @@ class Packing(NamedTuple):
         """The arguments of an `Append`, from `[n, words]`."""
 
         def take(leaf: jax.ShapeDtypeStruct, start: int, size: int) -> jax.Array:
-            bits, part = held_as(leaf), words[:, start // _WORD.itemsize : (start + _padded(size)) // _WORD.itemsize]
+            bits, part = bits_spec(leaf), words[:, start // _WORD.itemsize : (start + _padded(size)) // _WORD.itemsize]
             shape = len(words), self.envs, *bits.shape
             values = part.view(bits.dtype)[:, : math.prod(shape[1:])] if size else jnp.zeros(0, bits.dtype)
             return from_bits(values.reshape(shape), leaf.dtype)

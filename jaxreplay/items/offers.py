@@ -12,9 +12,10 @@ import chex
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.loops import count_leading, read_first
+from jaxreplay.base.loops import count_leading
 from jaxreplay.base.node import Node, static
 from jaxreplay.base.numerics import count_true, steps_since_end
+from jaxreplay.base.ordering import read_first
 from jaxreplay.items.candidates import settle, time_of
 from jaxreplay.items.rule import Rule
 from jaxreplay.storage.layout import Layout

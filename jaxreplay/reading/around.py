@@ -9,7 +9,8 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.loops import count_leading, unchecked, varying_like
+from jaxreplay.base.custom_rules import unchecked
+from jaxreplay.base.loops import count_leading, varying_like
 from jaxreplay.base.node import Node
 from jaxreplay.storage.ring import Place, Ring, along_last_axis
 from jaxreplay.storage.steps import Mark, Steps

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.base.loops import repeat, varying_like, with_derivative_of
+from jaxreplay.base.custom_rules import with_derivative_of
+from jaxreplay.base.loops import repeat, varying_like
 from jaxreplay.returns.trajectory import Trajectory
 
 Terms = Callable[[Trajectory], tuple[jax.Array, jax.Array]]

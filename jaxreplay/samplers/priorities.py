@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.base.loops import read_first
 from jaxreplay.base.numerics import running_count, running_max_from
+from jaxreplay.base.ordering import read_first
 from jaxreplay.base.scatters import scatter
 from jaxreplay.base.settings import Scalar
 from jaxreplay.base.types import PyTree, Shape

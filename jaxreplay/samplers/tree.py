@@ -13,8 +13,10 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.loops import finish_first, repeat, varying_like, with_derivative_of
+from jaxreplay.base.custom_rules import with_derivative_of
+from jaxreplay.base.loops import repeat, varying_like
 from jaxreplay.base.node import Node, static
+from jaxreplay.base.ordering import finish_first
 from jaxreplay.base.scatters import scatter
 from jaxreplay.base.types import PyTree
 

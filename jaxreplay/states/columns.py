@@ -10,9 +10,9 @@ import jax
 from jaxreplay.base.node import Node
 from jaxreplay.base.types import PyTree
 from jaxreplay.states.kinds import State
-from jaxreplay.storage.bits import held_as
+from jaxreplay.storage.bits import bits_spec
 from jaxreplay.storage.ring import Ring
-from jaxreplay.storage.table import Held, Table
+from jaxreplay.storage.table import OrderedTable, Table
 
 
 class Column(Node):
@@ -36,9 +36,9 @@ class Column(Node):
 def columns_of(state: State) -> dict[str, PyTree]:
     """By name, each table of data as a pytree of `Column`s. It copies nothing, and suits a batch of states."""
 
-    def views(held: Held) -> PyTree:
+    def views(held: OrderedTable) -> PyTree:
         def view(array: jax.Array, leaf: jax.ShapeDtypeStruct) -> Column:
-            bits = held_as(leaf)
+            bits = bits_spec(leaf)
             return Column(held.table.replace(columns=array, kinds=((bits.shape, bits.dtype),)), held.ring)
 
         return jax.tree.map(view, held.table.columns, held.table.spec())

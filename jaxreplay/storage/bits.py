@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxreplay.base.types import DType, PyTree
 
 
-def held_as(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+def bits_spec(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     """The shape and dtype that `to_bits` gives."""
     if re.match(r"(u?int|float)[1-7](_|$)", str(leaf.dtype)):
         raise TypeError(f"example: XLA cannot update {leaf.dtype} in place. Store this leaf in 8 bits or more.")
@@ -22,7 +22,7 @@ def held_as(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
 def to_bits(value: jax.Array) -> jax.Array:
     if is_key(value.dtype):
         return jax.random.key_data(value)
-    return _reinterpret(value, held_as(jax.ShapeDtypeStruct((), value.dtype)).dtype)
+    return _reinterpret(value, bits_spec(jax.ShapeDtypeStruct((), value.dtype)).dtype)
 
 
 def from_bits(bits: jax.Array, dtype: DType) -> jax.Array:

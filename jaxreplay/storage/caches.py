@@ -7,7 +7,7 @@ each. A first pass that reads one element of each cache line is short enough for
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.loops import computed_once
+from jaxreplay.base.ordering import computed_once
 from jaxreplay.base.types import PyTree
 
 _CACHE_LINE = 64  # bytes

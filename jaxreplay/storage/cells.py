@@ -11,7 +11,7 @@ from jaxreplay.base.scatters import scatter
 from jaxreplay.base.types import PyTree
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import Place, Ring
-from jaxreplay.storage.table import Held, Table
+from jaxreplay.storage.table import OrderedTable, Table
 
 _COUNTERS = "count", "next_step", "dropped"
 
@@ -61,8 +61,8 @@ class Cells(Node):
         ring = cells.ring.replace(head=0 * cells.count)
         return cells.replace(written=self.written.from_order(ring, records["written"]))
 
-    def data(self) -> dict[str, Held]:
-        return {"data": Held(self.table, self.ring)}
+    def data(self) -> dict[str, OrderedTable]:
+        return {"data": OrderedTable(self.table, self.ring)}
 
     def with_data(self, tables: dict[str, Table]) -> Self:
         return self.replace(table=tables["data"])

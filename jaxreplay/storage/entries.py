@@ -9,7 +9,7 @@ from jaxreplay.base.node import Node
 from jaxreplay.base.types import PyTree
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import Ring
-from jaxreplay.storage.table import Held, Table
+from jaxreplay.storage.table import OrderedTable, Table
 
 
 class Entries(Node):
@@ -43,8 +43,8 @@ class Entries(Node):
     def with_records(self, records: dict[str, jax.Array]) -> Self:
         return self.replace(ring=self.ring.with_records("steps", records))
 
-    def data(self) -> dict[str, Held]:
-        return {"data": Held(self.table, self.ring)}
+    def data(self) -> dict[str, OrderedTable]:
+        return {"data": OrderedTable(self.table, self.ring)}
 
     def with_data(self, tables: dict[str, Table]) -> Self:
         return self.replace(table=tables["data"])

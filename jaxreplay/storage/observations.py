@@ -5,14 +5,14 @@ from typing import ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.loops import read_first
 from jaxreplay.base.node import Node
 from jaxreplay.base.numerics import running_count, running_max_from, widen
+from jaxreplay.base.ordering import read_first
 from jaxreplay.base.types import PyTree
 from jaxreplay.storage.bits import differ
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import Place, Ring
-from jaxreplay.storage.table import Held, Table
+from jaxreplay.storage.table import OrderedTable, Table
 
 
 class Pairs(Node):
@@ -54,8 +54,8 @@ class Pairs(Node):
     def with_records(self, steps: Ring, records: dict[str, PyTree]) -> Self:
         return self
 
-    def data(self, steps: Ring) -> dict[str, Held]:
-        return {"data.obs": Held(self.obs, steps), "data.next_obs": Held(self.next_obs, steps)}
+    def data(self, steps: Ring) -> dict[str, OrderedTable]:
+        return {"data.obs": OrderedTable(self.obs, steps), "data.next_obs": OrderedTable(self.next_obs, steps)}
 
     def with_data(self, tables: dict[str, Table]) -> Self:
         return type(self)(tables["data.obs"], tables["data.next_obs"])
@@ -137,8 +137,8 @@ class Frames(Node):
             newest=records["frames.newest"],
         )
 
-    def data(self, steps: Ring) -> dict[str, Held]:
-        return {"frames.data": Held(self.obs, self.ring)}
+    def data(self, steps: Ring) -> dict[str, OrderedTable]:
+        return {"frames.data": OrderedTable(self.obs, self.ring)}
 
     def with_data(self, tables: dict[str, Table]) -> Self:
         return self.replace(obs=tables["frames.data"])

@@ -13,7 +13,7 @@ from jaxreplay.base.types import PyTree
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.observations import Frames, Pairs
 from jaxreplay.storage.ring import MOST_SLOTS, Place, Ring
-from jaxreplay.storage.table import Held, Table
+from jaxreplay.storage.table import OrderedTable, Table
 
 _TRUNCATED, _TERMINATED, _FLAG_BITS = 1, 2, 2
 _FIELDS = "action", "reward", "extras"
@@ -137,8 +137,8 @@ class Steps(Node):
             splits=records["splits"],
         )
 
-    def data(self) -> dict[str, Held]:
-        fields = {f"data.{name}": Held(getattr(self, name), self.ring) for name in _FIELDS}
+    def data(self) -> dict[str, OrderedTable]:
+        fields = {f"data.{name}": OrderedTable(getattr(self, name), self.ring) for name in _FIELDS}
         return self.observations.data(self.ring) | fields
 
     def with_data(self, tables: dict[str, Table]) -> Self:

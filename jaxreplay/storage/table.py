@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxreplay.base.node import Node, static
 from jaxreplay.base.scatters import scatter
 from jaxreplay.base.types import DType, PyTree, Shape
-from jaxreplay.storage.bits import from_bits, held_as, to_bits
+from jaxreplay.storage.bits import bits_spec, from_bits, to_bits
 from jaxreplay.storage.caches import warmed
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import Place, Ring
@@ -39,7 +39,7 @@ class Table(Node):
         """The shapes and dtypes of `columns`."""
 
         def column(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            bits = held_as(leaf)
+            bits = bits_spec(leaf)
             width = (self.layout.width(math.prod(bits.shape)),) if bits.shape else ()
             return jax.ShapeDtypeStruct((self.num_envs * self.rows + 1, *width), bits.dtype)
 
@@ -80,7 +80,7 @@ class Table(Node):
             line = jax.lax.optimization_barrier(line)  # or XLA redoes the index arithmetic for each element of each row
 
         def take(column: jax.Array, spec: jax.ShapeDtypeStruct) -> jax.Array:
-            bits, shape = column.at[line].get(mode="promise_in_bounds"), held_as(spec).shape
+            bits, shape = column.at[line].get(mode="promise_in_bounds"), bits_spec(spec).shape
             if column.ndim > 1:
                 bits = bits[..., : math.prod(shape)].reshape(line.shape + shape)
             return from_bits(bits, spec.dtype)
@@ -110,7 +110,7 @@ def _are_runs(place: Place) -> bool:
     return place.env.shape[-1:] == (1,) and place.row.shape[-1] >= 8
 
 
-class Held(NamedTuple):
+class OrderedTable(NamedTuple):
     """A table of the user's data, and the ring that puts its rows in order."""
 
     table: Table

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.base.indices import validate_index
-from jaxreplay.base.loops import read_first
 from jaxreplay.base.numerics import first_of_equals
+from jaxreplay.base.ordering import read_first
 from jaxreplay.base.settings import compiled, is_concrete
 from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import ArrayLike, PyTree

@@ -1,0 +1,49 @@
+"""Ways to make XLA read an array before it writes to it. Where it cannot prove that order, it copies the array."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxreplay.base.loops import varying_like
+from jaxreplay.base.types import PyTree
+
+Carry = TypeVar("Carry")
+Result = TypeVar("Result")
+
+
+def read_first(read: Callable[[PyTree], Result], index: Carry, inputs: PyTree) -> tuple[Result, Carry]:
+    """Returns `read(index)`, and `index` again in a form that XLA cannot compute before that read.
+
+    XLA copies an array when it cannot prove that a read of it precedes a write. It can for a write
+    that depends on the returned index. A plain data dependence does not last, as fusion repeats the
+    read in each consumer. Older compilers for the CPU drop `optimization_barrier` before they fuse, so
+    there the read sits in a branch whose being taken is hidden from them.
+    """
+
+    def in_branch(both: Any) -> Any:
+        def taken() -> Any:
+            return varying_like((read(both[1]), both[1]), inputs)
+
+        return jax.lax.cond(jax.lax.optimization_barrier(np.True_), taken, lambda: jax.tree.map(jnp.zeros_like, both))
+
+    both = varying_like((read(index), index), inputs)
+    result: tuple[Result, Carry] = jax.lax.platform_dependent(both, cpu=in_branch, default=jax.lax.optimization_barrier)
+    return result
+
+
+def computed_once(tree: Carry) -> Carry:
+    """The same arrays, not computed again inside each of their users. Only on a CPU: a GPU would pay a kernel."""
+    once: Carry = jax.lax.platform_dependent(
+        tree, cpu=lambda tree: read_first(lambda _: (), tree, ())[1], default=lambda tree: tree
+    )
+    return once
+
+
+def finish_first(change: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """`change(carry)`, with all its reads ordered before any later write: a loop whose one trip is hidden from XLA."""
+    trips = jax.lax.optimization_barrier(np.int32(1))
+    result: Carry = jax.lax.fori_loop(np.int32(0), trips, lambda _, carry: change(carry), carry)
+    return result
