@@ -3,8 +3,10 @@ site_description: Functional replay and returns for reinforcement learning in JA
 strict: true
 use_directory_urls: false # so that site/index.html works without a server
 
-theme: readthedocs
-extra_css: [tables.css, notebooks.css]
+theme:
+  name: readthedocs
+  highlightjs: false # which the reader's browser would fetch; Pygments colours the code as the site is built
+extra_css: [site.css]
 
 nav:
   - Start: index.md
@@ -62,6 +64,8 @@ validation:
 
 markdown_extensions:
   - toc: { permalink: true }
+  - pymdownx.highlight: { noclasses: true, pygments_style: default }
+  - pymdownx.superfences
 
 plugins:
   - search

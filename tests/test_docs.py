@@ -27,6 +27,12 @@ def test_a_page_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     assert "jxr" in namespace
 
 
+@pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))], ids=lambda p: p.name)
+def test_the_code_of_a_page_fits_the_site(page):
+    """`docs/site.css` makes room for so many characters."""
+    assert [line for block in blocks(page, r"\w*") for line in block.splitlines() if len(line) > 88] == []
+
+
 def test_only_an_absent_package_keeps_a_block_from_running():
     block = "import jax.numpy, absent_a.b\nfrom absent_c.d import e\nfrom jaxreplay.misspelt import f"
     assert missing_packages(block) == {"absent_a", "absent_c"}
