@@ -21,8 +21,8 @@ from jaxreplay.buffers.transition import TransitionBatch, TransitionBuffer
 from jaxreplay.checkpoint.files import save_object
 from jaxreplay.checkpoint.saving import load, save
 from jaxreplay.envs.auto_reset import AutoReset, AutoResetState
-from jaxreplay.host.in_place import check_in_place
 from jaxreplay.host.stateful import Stateful
+from jaxreplay.inspection.in_place import check_in_place
 from jaxreplay.reading.around import Extent
 from jaxreplay.reading.windows import Window
 from jaxreplay.returns.advantages import Estimate, gae, monte_carlo_advantage, td_advantage, vtrace
@@ -32,7 +32,7 @@ from jaxreplay.returns.sums import discounted_returns, episode_totals
 from jaxreplay.returns.targets import lambda_returns, n_step_returns, retrace
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.samplers.uniform import Uniform
-from jaxreplay.states.kinds import BufferState, QueueState, RolloutState
+from jaxreplay.states.buffer_states import BufferState, QueueState, RolloutState
 from jaxreplay.transfer.conversion import convert
 from jaxreplay.transforms.averages import (
     AveragedWindowState,

@@ -18,14 +18,16 @@ from jaxreplay.checkpoint import contents, format_1
 from jaxreplay.checkpoint.arrays import is_on_host
 from jaxreplay.checkpoint.format_1_transforms import CHANGED, as_it_was, brought_up_to_date
 from jaxreplay.samplers.prioritized import Prioritized
-from jaxreplay.states.kinds import State
+from jaxreplay.states.buffer_states import State
 
 MOVED = {
-    "jaxreplay.buffers.state": "jaxreplay.states.kinds",
+    "jaxreplay.buffers.state": "jaxreplay.states.buffer_states",
+    "jaxreplay.host.in_place": "jaxreplay.inspection.in_place",
     "jaxreplay.interop.checkpoint": "jaxreplay.checkpoint.saving",
     "jaxreplay.interop.files": "jaxreplay.checkpoint.files",
-    "jaxreplay.interop.in_place": "jaxreplay.host.in_place",
+    "jaxreplay.interop.in_place": "jaxreplay.inspection.in_place",
     "jaxreplay.interop.stateful": "jaxreplay.host.stateful",
+    "jaxreplay.states.kinds": "jaxreplay.states.buffer_states",
     "jaxreplay.storage.items": "jaxreplay.items.offers",
     "jaxreplay.transition": "jaxreplay.base.step",
 }

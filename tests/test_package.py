@@ -29,6 +29,7 @@ MAY_IMPORT["buffers"] = ["items", "reading", "samplers", "states", "storage", "w
 MAY_IMPORT["checkpoint"] = ["states", "storage", "transforms"]
 MAY_IMPORT["transfer"] = ["buffers", "items", "reading", "samplers", "states", "storage", "writing"]
 MAY_IMPORT["datasets"] = ["buffers", "interop", "states", "storage", "transfer"]
+MAY_IMPORT["inspection"] = ["states"]
 MAY_IMPORT["host"] = ["buffers", "checkpoint", "reading", "states", "storage", "writing"]
 MAY_IMPORT["released"] = ["buffers", "checkpoint", "samplers", "states"]
 MAY_IMPORT |= {"interop": ["envs", "transforms"], "plot": ["__init__"]}

@@ -10,7 +10,7 @@ from jaxreplay.base.settings import Scalar, check_count, check_size, compiled, i
 from jaxreplay.base.types import AxisName, Count, Shape
 from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.samplers.base import Chances
-from jaxreplay.states.kinds import BufferState
+from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.ring import Place, Ring
 
 _NO_LOG = 1e30  # a difference of two infinities would set off JAX's debugging tools

@@ -22,7 +22,7 @@ from jaxreplay.reading.runs import read_runs
 from jaxreplay.reading.stacks import read_steps
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.uniform import ALIKE, Uniform
-from jaxreplay.states.kinds import BufferState
+from jaxreplay.states.buffer_states import BufferState
 
 
 class EpisodeBatch(SequenceBatch):

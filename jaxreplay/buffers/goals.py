@@ -11,7 +11,7 @@ from jaxreplay.base.types import PyTree
 from jaxreplay.reading.around import extent
 from jaxreplay.reading.stacks import Stacking, read_steps
 from jaxreplay.samplers.integers import below, geometric
-from jaxreplay.states.kinds import BufferState
+from jaxreplay.states.buffer_states import BufferState
 
 Strategy = Literal["future", "final", "episode"]
 Tail = Literal["renormalize", "clip"]

@@ -14,7 +14,7 @@ from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.items.rule import Rule
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.uniform import Uniform
-from jaxreplay.states.kinds import BufferState
+from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.layout import Layout, for_platform
 from jaxreplay.storage.ring import check_slots

@@ -19,7 +19,7 @@ from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.buffers.protocol import BatchT, Buffer
 from jaxreplay.samplers.integers import word
 from jaxreplay.samplers.strata import shuffled
-from jaxreplay.states.kinds import BufferState
+from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.ring import NO_ID
 
 

@@ -26,8 +26,8 @@ from jaxreplay.buffers.batch import Batch
 from jaxreplay.items.offers import Items
 from jaxreplay.items.rule import Rule
 from jaxreplay.samplers.base import Sampler
+from jaxreplay.states.buffer_states import BufferState, FixedSettings
 from jaxreplay.states.checks import check_buffer_state
-from jaxreplay.states.kinds import BufferState, FixedSettings
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.steps import Steps

@@ -13,8 +13,8 @@ from jaxreplay.base.validation import entry_spec
 from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.buffers.choices import assemble
 from jaxreplay.samplers.uniform import ALIKE
+from jaxreplay.states.buffer_states import FixedSettings, QueueState
 from jaxreplay.states.checks import check_buffer_state
-from jaxreplay.states.kinds import FixedSettings, QueueState
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.layout import Layout, for_platform
 from jaxreplay.storage.ring import Place, check_slots

@@ -13,8 +13,8 @@ from jaxreplay.base.validation import spec_of
 from jaxreplay.buffers.batch import Batch
 from jaxreplay.buffers.choices import assemble
 from jaxreplay.samplers.uniform import ALIKE
+from jaxreplay.states.buffer_states import FixedSettings, RolloutState
 from jaxreplay.states.checks import check_buffer_state
-from jaxreplay.states.kinds import FixedSettings, RolloutState
 from jaxreplay.storage.cells import Cells
 from jaxreplay.storage.layout import Layout, for_platform
 from jaxreplay.storage.ring import Place, check_slots

@@ -15,7 +15,7 @@ from jaxreplay.items.rule import Rule
 from jaxreplay.reading.runs import read_runs
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.uniform import Uniform
-from jaxreplay.states.kinds import BufferState
+from jaxreplay.states.buffer_states import BufferState
 
 
 class SequenceBatch(Batch[Transition]):

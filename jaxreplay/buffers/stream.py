@@ -18,7 +18,7 @@ from jaxreplay.buffers.protocol import BatchT, Buffer, by_env
 from jaxreplay.reading.around import Extent, extent
 from jaxreplay.reading.stacks import Stacking, read_steps
 from jaxreplay.reading.windows import Window, read_window
-from jaxreplay.states.kinds import BufferState
+from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.layout import Layout, for_platform
 from jaxreplay.storage.observations import Frames, Pairs
 from jaxreplay.storage.ring import Place, Ring, check_slots

@@ -21,7 +21,7 @@ from jaxreplay.items.rule import Rule
 from jaxreplay.reading.n_step import join_windows, read_n_step, read_windows
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.uniform import Uniform
-from jaxreplay.states.kinds import BufferState
+from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.ring import NO_ID
 
 

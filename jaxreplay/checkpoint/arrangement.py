@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxreplay.base.types import PyTree
 from jaxreplay.checkpoint.arrays import placement, stand_in
-from jaxreplay.states.kinds import State
+from jaxreplay.states.buffer_states import State
 from jaxreplay.storage.table import Table
 
 

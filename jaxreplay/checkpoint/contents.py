@@ -17,8 +17,8 @@ from jaxreplay.base.settings import Static, compiled
 from jaxreplay.base.types import PyTree
 from jaxreplay.base.validation import spec_of
 from jaxreplay.checkpoint.arrays import Spans, is_on_host, placement
+from jaxreplay.states.buffer_states import State
 from jaxreplay.states.columns import Column, columns_of, with_columns
-from jaxreplay.states.kinds import State
 from jaxreplay.storage.layout import Layout
 
 

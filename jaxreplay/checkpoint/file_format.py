@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxreplay.base.step import Transition
 from jaxreplay.base.types import PyTree
-from jaxreplay.states.kinds import State
+from jaxreplay.states.buffer_states import State
 
 VERSION = 2
 

@@ -11,7 +11,7 @@ from jaxreplay.base.loops import over_batch
 from jaxreplay.base.numerics import steps_since_end
 from jaxreplay.base.settings import compiled
 from jaxreplay.checkpoint.contents import Builder, arrays_of_columns
-from jaxreplay.states.kinds import State
+from jaxreplay.states.buffer_states import State
 from jaxreplay.storage.bits import to_bits
 from jaxreplay.storage.layout import Layout
 

@@ -16,7 +16,7 @@ from jaxreplay.checkpoint import matching
 from jaxreplay.checkpoint.contents import placed
 from jaxreplay.checkpoint.file_format import Json
 from jaxreplay.checkpoint.leaves import type_of
-from jaxreplay.states.kinds import State
+from jaxreplay.states.buffer_states import State
 from jaxreplay.storage.table import OrderedTable, Table
 from jaxreplay.transforms.averages import AveragedWindowState, ExpWeightedAverageState
 from jaxreplay.transforms.moments import Moments, Sum, map_nodes

@@ -9,7 +9,7 @@ from jaxreplay.base.types import PyTree
 from jaxreplay.checkpoint import arrays, contents, format_1, leaves, matching
 from jaxreplay.checkpoint.arrangement import STACKED, arrangement_of
 from jaxreplay.checkpoint.file_format import Json
-from jaxreplay.states.kinds import State
+from jaxreplay.states.buffer_states import State
 
 
 class _Wanted:

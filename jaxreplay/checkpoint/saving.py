@@ -14,7 +14,7 @@ from jaxreplay.base.types import PyTree
 from jaxreplay.checkpoint import arrays, contents, directory, format_1_transforms, leaves, loading, matching, processes
 from jaxreplay.checkpoint.arrangement import arrangement_of
 from jaxreplay.checkpoint.file_format import Json, describe_state
-from jaxreplay.states.kinds import State
+from jaxreplay.states.buffer_states import State
 
 Like = TypeVar("Like")
 

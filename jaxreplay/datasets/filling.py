@@ -13,11 +13,11 @@ from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.stream import StreamBuffer
 from jaxreplay.datasets.libraries import require
 from jaxreplay.datasets.steps import check_steps, named_leaves
-from jaxreplay.states.kinds import BufferState
+from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.bits import is_key
-from jaxreplay.transfer.contents import Contents
+from jaxreplay.transfer.chunked_writes import chunk_steps, extend_in_chunks
 from jaxreplay.transfer.dealing import Deal, Episodes, largest_first, to_the_emptiest, totals
-from jaxreplay.transfer.pouring import chunk_steps, pour
+from jaxreplay.transfer.stored_steps import StoredSteps
 
 _COMPARED_BYTES = 2**20
 
@@ -100,9 +100,9 @@ def fill(
 
     state = buffer.init(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), steps))
     if not progress:
-        return pour(state, deal, read)
+        return extend_in_chunks(state, deal, read)
     with require("tqdm.auto", extra="progress").tqdm(total=len(deal.steps), unit="step", unit_scale=True) as bar:
-        return pour(state, deal, read, bar.update)
+        return extend_in_chunks(state, deal, read, bar.update)
 
 
 def steps_of(buffer: StreamBuffer, state: BufferState) -> Transition:
@@ -132,7 +132,7 @@ def steps_of(buffer: StreamBuffer, state: BufferState) -> Transition:
         raise TypeError(
             f"buffer: expected a stream buffer, got {type(buffer).__name__}, which has no episodes. Use its get_all."
         )
-    held, spec = Contents(buffer, state), state.store.spec()
+    held, spec = StoredSteps(buffer, state), state.store.spec()
     for name, leaf in named_leaves("state", spec):
         if is_key(leaf.dtype):
             raise TypeError(f"{name}: NumPy cannot hold typed PRNG keys. Store jax.random.key_data(key) instead.")

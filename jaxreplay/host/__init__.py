@@ -1,1 +1,1 @@
-"""Tools that run in Python around compiled steps."""
+"""`Stateful`, which keeps a buffer's state and key for loops that run in Python."""

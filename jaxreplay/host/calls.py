@@ -12,8 +12,8 @@ from jaxreplay.base.step import Transition
 from jaxreplay.base.types import Count, PyTree, Shape
 from jaxreplay.base.validation import check_key, spec_of
 from jaxreplay.buffers.queue import take_oldest
-from jaxreplay.host.keeper import Call
-from jaxreplay.states.kinds import BufferState, QueueState, State
+from jaxreplay.host.in_place_state import Call
+from jaxreplay.states.buffer_states import BufferState, QueueState, State
 
 
 class Key(Node):

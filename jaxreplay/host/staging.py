@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxreplay.base.settings import Static
 from jaxreplay.base.types import HostArray, PyTree
-from jaxreplay.states.kinds import State
+from jaxreplay.states.buffer_states import State
 from jaxreplay.storage.bits import bits_spec, from_bits, is_key
 from jaxreplay.writing.write import Append
 

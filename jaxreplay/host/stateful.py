@@ -31,7 +31,7 @@ from jaxreplay.buffers.transition import TransitionBatch
 from jaxreplay.checkpoint import directory, file_format, saving
 from jaxreplay.host import calls
 from jaxreplay.host.calls import Flat, Key
-from jaxreplay.host.keeper import Call, Keeper, Supply
+from jaxreplay.host.in_place_state import Call, InPlaceState, Supply
 from jaxreplay.host.placement import Placement, Router
 from jaxreplay.host.prefetching import Batches
 from jaxreplay.reading.around import Extent
@@ -107,7 +107,7 @@ class Stateful(Generic[Data, BatchT]):
         check_size("seed", seed, 0)
         self._lock, self._device, self._batch_device = threading.RLock(), device, batch_device
         self._placement, self._routers = Placement(device, batch_device), (Router(), Router())
-        self._keeper: Keeper | None = None
+        self._keeper: InPlaceState | None = None
         self.buffer, self.key = buffer, jax.random.key(seed)
 
     @property
@@ -184,7 +184,7 @@ class Stateful(Generic[Data, BatchT]):
         `[num_envs]`.
         """
         with self._lock:
-            if self._keeper is None or is_tracing() or not self._keeper.repeat((data, mask, priorities)):
+            if self._keeper is None or is_tracing() or not self._keeper.stage_if_validated((data, mask, priorities)):
                 self._append(data, mask, priorities, many=False)
 
     def extend(self, data: PyTree, *, mask: ArrayLike | None = None, priorities: ArrayLike | None = None) -> None:
@@ -490,29 +490,29 @@ class Stateful(Generic[Data, BatchT]):
         """Raises `AttributeError`, as a read does by itself, if the buffer has no such method."""
         getattr(self._buffer, method.__name__)
 
-    def _hold(self, keeper: Keeper, key: jax.Array) -> None:
+    def _hold(self, keeper: InPlaceState, key: jax.Array) -> None:
         """The key is placed anew, since it has gone wherever the last state was."""
         self._keeper, self._key = keeper, self._placement.state(Key.of(key))
 
-    def _keeper_of(self, state: Any) -> Keeper:
+    def _keeper_of(self, state: Any) -> InPlaceState:
         self._buffer._check(state)
-        return Keeper(self._placement.state(state))
+        return InPlaceState(self._placement.state(state))
 
-    def _allocate(self, example: PyTree) -> Keeper:
+    def _allocate(self, example: PyTree) -> InPlaceState:
         buffer, placement, spec = self._buffer, self._placement, spec_of("example", example)
 
         def init() -> Any:
             with jax.default_device(placement.device):
                 return placement.state(buffer.init(spec))
 
-        return Keeper(init(), again=init)
+        return InPlaceState(init(), again=init)
 
-    def _allocated(self) -> Keeper:
+    def _allocated(self) -> InPlaceState:
         if self._keeper is None:
             raise NotEnoughData("The buffer has 0 items and no store yet, and this call needs 1. Call add or init.")
         return self._keeper
 
-    def _keeper_for(self, data: PyTree, leading_axes: int) -> Keeper:
+    def _keeper_for(self, data: PyTree, leading_axes: int) -> InPlaceState:
         """The keeper, or a new one that is kept only if the call succeeds."""
         return self._keeper or self._allocate(calls.example_from(data, leading_axes))
 
@@ -535,12 +535,12 @@ class Stateful(Generic[Data, BatchT]):
         else:
             write = rollouts.add(keeper.state(), data, self._placement.arguments(mask))
         if on_host and isinstance(write, Append):
-            keeper.hold_back(write, given if ignores_state and not many else None)
+            keeper.stage(write, given if ignores_state and not many else None)
             self._keeper = keeper
         else:
             self._write(keeper, write)
 
-    def _write(self, keeper: Keeper, write: Write) -> None:
+    def _write(self, keeper: InPlaceState, write: Write) -> None:
         keeper.write(self._placement.arguments(write))
         self._keeper = keeper
 

@@ -11,7 +11,7 @@ from jaxreplay.base.node import check_made_with, check_state
 from jaxreplay.base.numerics import default_float
 from jaxreplay.base.settings import Static
 from jaxreplay.base.types import DType, Shape
-from jaxreplay.states.kinds import BufferState, FixedSettings, State
+from jaxreplay.states.buffer_states import BufferState, FixedSettings, State
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.table import Table
 

@@ -9,7 +9,7 @@ import jax
 
 from jaxreplay.base.node import Node
 from jaxreplay.base.types import PyTree
-from jaxreplay.states.kinds import State
+from jaxreplay.states.buffer_states import State
 from jaxreplay.storage.bits import bits_spec
 from jaxreplay.storage.ring import Ring
 from jaxreplay.storage.table import OrderedTable, Table

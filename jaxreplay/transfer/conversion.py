@@ -15,11 +15,11 @@ from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.stream import StreamBuffer
 from jaxreplay.items.rule import Rule
 from jaxreplay.samplers.priorities import Priorities
-from jaxreplay.states.kinds import BufferState
+from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.layout import Layout, for_platform
-from jaxreplay.transfer.contents import Contents
+from jaxreplay.transfer.chunked_writes import by_state, extend_in_chunks
 from jaxreplay.transfer.dealing import Deal, Episodes, largest_first, to_the_emptiest, totals
-from jaxreplay.transfer.pouring import by_state, pour
+from jaxreplay.transfer.stored_steps import StoredSteps
 
 
 def convert(
@@ -67,7 +67,7 @@ def convert(
     _check_pair(source, target)
     if num_shards is not None:
         check_size("num_shards", num_shards)
-    held, shape = Contents(source, state), () if num_shards is None else (int(num_shards),)
+    held, shape = StoredSteps(source, state), () if num_shards is None else (int(num_shards),)
     largest = np.max(jax.device_get(state.sampler.default_priority()))
     new = _empty(target, largest, spec=Static.of(state.store.spec()), layout=for_platform(), shape=shape)
     if getattr(target.sampler, "max_over", None) == "buffer":  # or else the order of the steps would decide
@@ -75,7 +75,7 @@ def convert(
     streams, ring = math.prod(shape) * new.store.ring.num_envs, new.store.ring
     if not isinstance(target, StreamBuffer):
         deal = _kept(held) if streams == len(held.counts) else _in_turn(held, streams)
-        return pour(
+        return extend_in_chunks(
             new, deal.newest(ring.capacity), lambda i: (held.read(held.stream[i], held.rank[i]), held.priorities[i])
         )
 
@@ -92,7 +92,7 @@ def convert(
         steps = held.read(held.stream[index], held.rank[index])
         return steps.replace(terminated=terminated[index], truncated=truncated[index]), held.priorities[index]
 
-    return pour(_resumed(new, held, positions, deal, goes_on), deal, read)
+    return extend_in_chunks(_resumed(new, held, positions, deal, goes_on), deal, read)
 
 
 def _check_pair(source: Buffer, target: Buffer) -> None:
@@ -114,17 +114,17 @@ def _check_pair(source: Buffer, target: Buffer) -> None:
         )
 
 
-def _kept(held: Contents) -> Deal:
+def _kept(held: StoredSteps) -> Deal:
     return Deal(np.arange(len(held.rank)), held.counts)
 
 
-def _in_turn(held: Contents, streams: int) -> Deal:
+def _in_turn(held: StoredSteps, streams: int) -> Deal:
     """Entries go to one stream after another, the oldest first."""
     order = np.argsort(held.rank - held.counts[held.stream], kind="stable")
     return Deal.of(Episodes(order, np.ones_like(order)), np.arange(len(order)) % streams, streams)
 
 
-def _positions(held: Contents, episodes: Episodes, rule: Rule) -> HostArray:
+def _positions(held: StoredSteps, episodes: Episodes, rule: Rule) -> HostArray:
     """Each step's position, in step with the items of its episode.
 
     A stored position stands still in a long episode, and after format 1 it counts from the oldest row.
@@ -150,7 +150,7 @@ def _refuse_new_splits(positions: HostArray, source: Rule, target: Rule) -> None
         )
 
 
-def _dealt(held: Contents, episodes: Episodes, positions: HostArray, new: BufferState, streams: int) -> Deal:
+def _dealt(held: StoredSteps, episodes: Episodes, positions: HostArray, new: BufferState, streams: int) -> Deal:
     """Whole episodes, evenly. One that has lost its start *leads* a stream, which can then resume in mid-episode."""
     headless = np.flatnonzero(positions[episodes.first] > 0)
     leads, others = np.split(headless[largest_first(episodes.lengths[headless])], [streams])
@@ -190,7 +190,7 @@ def _as_if_whole(episodes: Episodes, headless: HostArray, positions: HostArray, 
     return Episodes(episodes.first + cut, episodes.lengths - cut)
 
 
-def _resumed(new: BufferState, held: Contents, positions: HostArray, deal: Deal, goes_on: bool) -> BufferState:
+def _resumed(new: BufferState, held: StoredSteps, positions: HostArray, deal: Deal, goes_on: bool) -> BufferState:
     """The empty state, with each stream where the source's stood before the first step that it is dealt."""
     stream, rank, position = np.zeros((3, len(deal.counts)), np.int32)
     if goes_on:

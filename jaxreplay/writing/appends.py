@@ -10,7 +10,7 @@ from jaxreplay.base.sharding import gathered
 from jaxreplay.base.step import Transition, validate_steps
 from jaxreplay.base.types import ArrayLike, PyTree, Shape
 from jaxreplay.base.validation import leading_shape, validate, validate_array, validate_mask
-from jaxreplay.states.kinds import BufferState
+from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.steps import Steps
 from jaxreplay.writing.write import Append, Write

@@ -8,7 +8,7 @@ from jaxreplay.base.settings import compiled, is_concrete
 from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import ArrayLike, PyTree
 from jaxreplay.base.validation import leading_shape, validate, validate_mask
-from jaxreplay.states.kinds import QueueState
+from jaxreplay.states.buffer_states import QueueState
 from jaxreplay.writing.write import Append, Write
 
 

@@ -11,7 +11,7 @@ from jaxreplay.base.settings import compiled, is_concrete
 from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import ArrayLike, PyTree
 from jaxreplay.base.validation import validate, validate_mask
-from jaxreplay.states.kinds import RolloutState
+from jaxreplay.states.buffer_states import RolloutState
 from jaxreplay.storage.cells import Cells
 from jaxreplay.storage.ring import Place
 from jaxreplay.writing.write import Write

@@ -12,7 +12,7 @@ from jaxreplay.base.types import ArrayLike, PyTree
 from jaxreplay.base.validation import as_array, validate_array, validate_mask, validate_part
 from jaxreplay.reading.around import at_offsets
 from jaxreplay.samplers.priorities import Priorities
-from jaxreplay.states.kinds import BufferState
+from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.ring import Place, Ring
 from jaxreplay.writing.write import NOTHING, Write

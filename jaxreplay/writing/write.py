@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxreplay.base.node import Node, static
 from jaxreplay.base.types import PyTree
-from jaxreplay.states.kinds import State
+from jaxreplay.states.buffer_states import State
 
 StateT = TypeVar("StateT", bound=State)
 

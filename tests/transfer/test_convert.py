@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
-from jaxreplay.transfer import contents
+from jaxreplay.transfer import stored_steps
 from tests.buffers.model import Step, StreamModel
 from tests.buffers.support import EXACT, assert_same, bits, filled, held, slow_but, steps, with_priorities
 from tests.buffers.test_against_model import EXAMPLE, check_rows
@@ -200,7 +200,7 @@ def test_reading_one_state_of_a_batch_copies_no_table(compact):
     buffer, obs = jxr.TransitionBuffer(2**16, compact=compact), np.zeros(64, np.float32)
     example = EXAMPLE.replace(obs=obs, next_obs=obs)
     states = jax.eval_shape(jax.vmap(lambda _: buffer.init(example)), np.arange(8))
-    program = contents._read_one.lower(states, (3,), np.zeros((2, 16), np.int32)).compile()
+    program = stored_steps._read_one.lower(states, (3,), np.zeros((2, 16), np.int32)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 2**19
 
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.types import PyTree
-from jaxreplay.host.hlo import Array, Made, Program
-from jaxreplay.states.kinds import BufferState, State
+from jaxreplay.inspection.hlo import Array, Made, Program
+from jaxreplay.states.buffer_states import BufferState, State
 
 _LARGE = 2**20  # bytes
 _MOST = 0.9  # of a leaf counts as all of it, since a table has a few spare rows

@@ -24,7 +24,7 @@ class _Leaf(NamedTuple):
     exact: bool  # whether the cast must keep its values
 
 
-class Shortcuts:
+class ValidatedShapes:
     """For one store, whose checks do not depend on what it holds."""
 
     def __init__(self, packing: Packing) -> None:

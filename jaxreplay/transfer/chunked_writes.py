@@ -8,7 +8,7 @@ import jax
 
 from jaxreplay.base.loops import over_batch
 from jaxreplay.base.types import HostArray, PyTree
-from jaxreplay.states.kinds import BufferState
+from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.transfer.dealing import Deal
 from jaxreplay.writing import appends
 
@@ -23,7 +23,7 @@ def chunk_steps(state: BufferState) -> int:
     return int(max(min(max(store // 32, _LEAST_BYTES), _MOST_BYTES, store) // step, 1))
 
 
-def pour(
+def extend_in_chunks(
     state: BufferState,
     deal: Deal,
     read: Callable[[HostArray], tuple[PyTree, HostArray | None]],
@@ -42,8 +42,8 @@ def pour(
         # The host reads a chunk while the one before is written, and goes no further ahead.
         state = _extend(jax.block_until_ready(state), data, mask, priorities)
         report(int(mask.sum()))
-    poured: BufferState = jax.block_until_ready(state)
-    return poured
+    extended: BufferState = jax.block_until_ready(state)
+    return extended
 
 
 def by_state(state: BufferState, rows: PyTree) -> PyTree:

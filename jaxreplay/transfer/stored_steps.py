@@ -18,7 +18,7 @@ from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.items.candidates import pending_starts
 from jaxreplay.reading.stacks import Stacking, read_steps
 from jaxreplay.samplers.priorities import Priorities
-from jaxreplay.states.kinds import BufferState
+from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.bits import is_key
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.ring import Place
@@ -36,7 +36,7 @@ class _Ledger(NamedTuple):
     priorities: PyTree  # likewise, negative if it has none
 
 
-class Contents:
+class StoredSteps:
     """A *stream* is one environment of one state, and a step's *rank* counts the held steps before it there.
 
     Arrays `[N]` have the held steps stream after stream, oldest first. Entries count as episodes of one step.

@@ -11,9 +11,9 @@ from jaxreplay.base.ordering import finish_first
 from jaxreplay.base.settings import enable_x64, is_tracing, is_x64
 from jaxreplay.base.types import PyTree
 from jaxreplay.host.shielding import Shield
-from jaxreplay.host.shortcuts import Shortcuts
 from jaxreplay.host.staging import Packing, Stage
-from jaxreplay.states.kinds import State
+from jaxreplay.host.validated_shapes import ValidatedShapes
+from jaxreplay.states.buffer_states import State
 from jaxreplay.writing.write import Append, Write
 
 _MOST_FUSED = 8  # rows that go in with another call. More go first, since each size compiles that call again
@@ -41,7 +41,7 @@ class Supply:
         return steps <= self._until
 
 
-class Keeper:
+class InPlaceState:
     """No exception at any moment loses the state or half applies a write. Callers take turns by a lock of their own.
 
     The state is held as a flat list, since JAX takes longer to rebuild its nodes than to run a small step.
@@ -57,7 +57,7 @@ class Keeper:
         self._arrays, self._structure = jax.tree.flatten(state)
         self.like: Any = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state)
         self._again, self._shield, self._stage = again, Shield(), Stage(Packing.of(state))
-        self.steps, self.supply, self._shortcuts = 0, Supply(), Shortcuts(self._stage.packing)
+        self.steps, self.supply, self._validated = 0, Supply(), ValidatedShapes(self._stage.packing)
         self._x64 = is_x64()  # a write that waits may outlast a `with` block that set it
         self._append: Callable[..., State] | None = None
         self._programs: dict[Hashable, tuple[Callable[..., Any], int]] = {}
@@ -85,16 +85,16 @@ class Keeper:
             self._arrays = []
         return not self._arrays or self._arrays[0].is_deleted()
 
-    def hold_back(self, write: Append, given: PyTree = None) -> None:
+    def stage(self, write: Append, given: PyTree = None) -> None:
         """Stages an append. With the arguments that it was made from, the next call like it may `repeat`."""
         rows, self._append = self._stage.packing.pack(write), write.function
         if given is not None and write.arguments[1].size == self._stage.packing.envs:
-            self._shortcuts.remember(given, write, rows)
+            self._validated.remember(given, write, rows)
         self._put(rows)
 
-    def repeat(self, given: PyTree) -> bool:
-        """Stages a step like one that `hold_back` had, unless it needs the validator."""
-        if (row := self._shortcuts.pack(given)) is not None:
+    def stage_if_validated(self, given: PyTree) -> bool:
+        """Stages a step like one that `stage` had, unless it needs the validator."""
+        if (row := self._validated.pack(given)) is not None:
             self._put(row)
         return row is not None
 
