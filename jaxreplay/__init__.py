@@ -5,7 +5,6 @@ Public are the names in `__all__`: here, in `jaxreplay.datasets` and `jaxreplay.
 transform's state.
 """
 
-from jaxreplay import released
 from jaxreplay.base.step import Transition
 from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.buffers.episode import EpisodeBatch, EpisodeBuffer, StepBatch
@@ -25,6 +24,7 @@ from jaxreplay.host.stateful import Stateful
 from jaxreplay.inspection.in_place import check_in_place
 from jaxreplay.reading.around import Extent
 from jaxreplay.reading.windows import Window
+from jaxreplay.released import pickles
 from jaxreplay.returns.advantages import Estimate, gae, monte_carlo_advantage, td_advantage, vtrace
 from jaxreplay.returns.groups import group_advantages, sequence_priorities
 from jaxreplay.returns.rescaling import signed_hyperbolic, signed_parabolic, symexp, symlog
@@ -66,7 +66,7 @@ from jaxreplay.transforms.variance import VarianceParameter, VarianceParameterSt
 
 __version__ = "0.2.0"
 
-released.install()
+pickles.install()
 
 __all__ = [
     "AutoReset",

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
-from jaxreplay.released import MOVED
+from jaxreplay.released.pickles import MOVED
 from tests.buffers.support import assert_same, bits, held, laid_out, slow_but
 from tests.checkpoint import batched_statistics, histories
 from tests.checkpoint.every_state import DATA as STEPS

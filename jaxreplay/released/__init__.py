@@ -1,0 +1,1 @@
+"""Everything that serves earlier releases: their checkpoints, their pickles and their import paths."""
