@@ -12,7 +12,7 @@ from benchmarks.timing import print_table
 from benchmarks.workloads import WORKLOADS, make_steps, ours
 
 
-def optimized(make_step, w) -> str:
+def optimized(make_step, w, *, deterministic: bool = False) -> str:
     """One step with a donated state, as the H100's compiler leaves it."""
     built = []
 
@@ -22,7 +22,8 @@ def optimized(make_step, w) -> str:
 
     state = jax.eval_shape(abstract_state)
     inputs = jax.tree.map(lambda leaf: leaf[0], make_steps(w, 1)), jax.random.key(0)
-    return jax.jit(built[0], donate_argnums=0).lower(*h100.on_h100((state, inputs))).compile().as_text()
+    lowered = jax.jit(built[0], donate_argnums=0).lower(*h100.on_h100((state, inputs)))
+    return lowered.compile({"xla_gpu_deterministic_ops": deterministic}).as_text()
 
 
 def flashbax_on_gpu(w, learner):
@@ -33,7 +34,9 @@ def flashbax_on_gpu(w, learner):
 
 def row(name: str) -> dict:
     makers = {"ours": ours, "flashbax": flashbax_on_gpu}
-    return {"workload": name} | {k: h100.count_kernels(optimized(m, WORKLOADS[name])) for k, m in makers.items()}
+    counts = {k: h100.count_kernels(optimized(m, WORKLOADS[name])) for k, m in makers.items()}
+    deterministic = h100.count_kernels(optimized(ours, WORKLOADS[name], deterministic=True))
+    return {"workload": name} | counts | {"ours with `xla_gpu_deterministic_ops`": deterministic}
 
 
 if __name__ == "__main__":

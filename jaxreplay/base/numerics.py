@@ -54,7 +54,7 @@ def first_of_equals(values: jax.Array) -> jax.Array:
     """For each entry of a vector, whether no earlier one equals it."""
     order = jnp.argsort(values, stable=True)
     repeated = (values[order] == jnp.roll(values[order], 1)) & (jnp.arange(len(values)) > 0)
-    return scatter(jnp.zeros_like(repeated), order, ~repeated)
+    return scatter(jnp.zeros_like(repeated), order, ~repeated, unique=True)
 
 
 def widen(flags: jax.Array, leaf: jax.Array) -> jax.Array:

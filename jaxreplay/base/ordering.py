@@ -43,7 +43,20 @@ def computed_once(tree: Carry) -> Carry:
 
 
 def finish_first(change: Callable[[Carry], Carry], carry: Carry) -> Carry:
-    """`change(carry)`, with all its reads ordered before any later write: a loop whose one trip is hidden from XLA."""
+    """`change(carry)`, with all its reads ordered before any later write."""
+    result: Carry = jax.lax.platform_dependent(
+        carry,
+        cpu=lambda carry: in_hidden_loop(change, carry),
+        default=lambda carry: jax.lax.optimization_barrier(change(carry)),
+    )
+    return result
+
+
+def in_hidden_loop(change: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """`change(carry)` in a loop whose one trip XLA cannot count, so that it neither unrolls the loop nor fuses into it.
+
+    It is for a CPU alone. A GPU would have to tell its host whether the loop goes on, and wait for it.
+    """
     trips = jax.lax.optimization_barrier(np.int32(1))
     result: Carry = jax.lax.fori_loop(np.int32(0), trips, lambda _, carry: change(carry), carry)
     return result

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.numerics import running_count
-from jaxreplay.base.scatters import scatter
+from jaxreplay.base.scatters import or_dropped, scatter
 from jaxreplay.items.rule import Rule
 
 _NEVER = 2**31 - 1
@@ -59,8 +59,8 @@ def settle(
 def time_of(step: jax.Array, mask: jax.Array) -> jax.Array:
     """The row of `mask` at which each environment took the step of a given number."""
     time, env = jnp.indices(mask.shape, jnp.int32)
-    number = jnp.where(mask, running_count(mask) - 1, len(mask))
-    times = scatter(jnp.zeros_like(time), (number, env), time)
+    number = or_dropped(running_count(mask) - 1, mask, len(mask))
+    times = scatter(jnp.zeros_like(time), (number, env.astype(number.dtype)), time, unique=True)
     return times[jnp.clip(step, 0, len(mask) - 1), env[:1]]
 
 

@@ -122,8 +122,11 @@ def accumulate_window(steps: Trajectory, last: jax.Array) -> jax.Array:
     def all_bits(start: _Window) -> jax.Array:
         return jax.lax.scan(lambda carry, trip: (step(trip, carry), None), start, _doublings(length))[0][1]
 
-    # Reverse mode needs a number of trips that is known while tracing.
-    return with_derivative_of(all_bits, to_highest_bit)(varying_like((spans, last, count), steps))
+    # Reverse mode needs a number of trips that is known while tracing, and without one a GPU waits for its host.
+    start = varying_like((spans, last, count), steps)
+    on_cpu = with_derivative_of(all_bits, to_highest_bit)
+    result: jax.Array = jax.lax.platform_dependent(start, cpu=on_cpu, default=all_bits)
+    return result
 
 
 class _Spans(NamedTuple):

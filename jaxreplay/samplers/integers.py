@@ -47,7 +47,7 @@ def distinct_below(key: jax.Array, bound: jax.Array, draws: int, run: jax.Array)
     # A draw finds what the latest earlier draw with its target left there, if there was one.
     firsts, targets, order = jax.lax.sort((first, target, draw), num_keys=3)
     same = (firsts == jnp.roll(firsts, 1)) & (targets == jnp.roll(targets, 1)) & (draw > 0)
-    previous = scatter(jnp.zeros_like(target), order, jnp.where(same, jnp.roll(order, 1), -1))
+    previous = scatter(jnp.zeros_like(target), order, jnp.where(same, jnp.roll(order, 1), -1), unique=True)
 
     # That one left what stood at its own position, perhaps put there by a still earlier swap, and so on.
     hit = jnp.where((index < target) & (target < run), first + target, draws)

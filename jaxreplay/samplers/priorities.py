@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxreplay.base.numerics import running_count, running_max_from
 from jaxreplay.base.ordering import read_first
-from jaxreplay.base.scatters import scatter
+from jaxreplay.base.scatters import or_dropped, scatter
 from jaxreplay.base.settings import Scalar
 from jaxreplay.base.types import PyTree, Shape
 from jaxreplay.items.offers import Change
@@ -84,10 +84,11 @@ class Priorities(SamplerState):
         changed, held, runs = offered, offered.valid, [(ring.head, len(offered.row))]
         if withdrawn is not None:
             changed = Place.joined(offered, withdrawn)
-            held = change.after.holds(changed)  # an offered item may take a withdrawn one's slot
+            held = change.after.contains(changed)  # an offered item may take a withdrawn one's slot
             runs.append((ring.oldest, len(withdrawn.row)))
         waiting = _enqueue(self.waiting, given, change.started)
-        state = self.replace(values=scatter(self.values, self._index(ring, offered), priority), waiting=waiting)
+        values = scatter(self.values, self._index(ring, offered), priority, unique=True)
+        state = self.replace(values=values, waiting=waiting)
         return state._into_trees(ring.slot(changed), changed.valid, held, _cover(ring, runs), largest)
 
     def update(self, ring: Ring, place: Place, priorities: jax.Array) -> Self:
@@ -114,7 +115,8 @@ class Priorities(SamplerState):
 
     def with_records(self, ring: Ring, records: dict[str, PyTree]) -> Self:
         def by_slot(in_order: jax.Array) -> jax.Array:
-            return jnp.zeros(ring.slots, jnp.float32).at[ring.slot(ring.in_order(0, ring.rows))].set(in_order)
+            slot = ring.slot(ring.in_order(0, ring.rows))
+            return scatter(jnp.zeros(ring.slots, jnp.float32), slot, in_order, unique=True)
 
         pending = records["pending_priorities"]
         offered = jnp.arange(ring.rows, dtype=jnp.int32)[:, None] >= ring.rows - ring.count[None]
@@ -149,7 +151,7 @@ class Priorities(SamplerState):
     def _index(self, ring: Ring, place: Place) -> jax.Array:
         """Into `values`, and past its end where a write is to be dropped."""
         repaired = self.masses.repaired & (self.maxima is None or self.maxima.repaired)
-        return jnp.where(place.valid & repaired, ring.slot(place), ring.slots).astype(jnp.uint32)
+        return or_dropped(ring.slot(place), place.valid & repaired, ring.slots)
 
     def _into_trees(
         self, slot: jax.Array, valid: jax.Array, held: jax.Array | bool, cover: list[jax.Array], largest_ever: jax.Array
@@ -177,8 +179,9 @@ def _enqueue(waiting: jax.Array | None, priorities: jax.Array, started: jax.Arra
         return jnp.where(started, jnp.concatenate([waiting[1:], priorities]), waiting)
     is_item = jnp.concatenate([jnp.ones_like(waiting, bool), started])
     newer_items = running_count(is_item)[-1:] - running_count(is_item)
-    row = jnp.where(is_item & (newer_items < len(waiting)), len(waiting) - 1 - newer_items, len(waiting))
-    return scatter(waiting, (row, jnp.indices(row.shape)[1]), jnp.concatenate([waiting, priorities]))
+    row = or_dropped(len(waiting) - 1 - newer_items, is_item & (newer_items < len(waiting)), len(waiting))
+    env = jnp.indices(row.shape, row.dtype)[1]
+    return scatter(waiting, (row, env), jnp.concatenate([waiting, priorities]), unique=True)
 
 
 def _cover(ring: Ring, runs: list[Run]) -> list[jax.Array]:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jaxreplay.base.custom_rules import with_derivative_of
 from jaxreplay.base.loops import repeat, varying_like
 from jaxreplay.base.node import Node, static
-from jaxreplay.base.ordering import finish_first
+from jaxreplay.base.ordering import in_hidden_loop
 from jaxreplay.base.scatters import scatter
 from jaxreplay.base.types import PyTree
 
@@ -94,7 +94,7 @@ class Tree(Node):
 
         def apart(tree: Self, *change: PyTree) -> Self:
             """Under a `cond`, older compilers for the CPU copy a level that is read both before and after its write."""
-            return finish_first(lambda tree: write(tree, *change), varying_like(tree, change))
+            return in_hidden_loop(lambda tree: write(tree, *change), varying_like(tree, change))
 
         if len(self.levels) == 1:
             return write(self, slot, valid, values, cover)

@@ -29,5 +29,9 @@ class Layout:
 
 
 def for_platform() -> Layout:
-    """A TPU lays out any other wide table column-major, and transposes all of it at each step."""
-    return Layout(lanes=128) if jax.default_backend() == "tpu" else Layout()
+    """The layout for the device on which JAX now makes new arrays.
+
+    Only a TPU needs padding. Without it, it lays a wide table out column-major, and transposes all of it at each step.
+    """
+    device = jax.config.jax_default_device or jax.default_backend()  # a device, or the name of a platform
+    return Layout(lanes=128) if getattr(device, "platform", device) == "tpu" else Layout()

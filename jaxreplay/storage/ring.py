@@ -119,7 +119,7 @@ class Ring(Node):
         """How many rows lie between the oldest held row and `place`."""
         return self.shift(place.row, -self.oldest[place.env])
 
-    def holds(self, place: Place) -> jax.Array:
+    def contains(self, place: Place) -> jax.Array:
         return self.rank_of(place) < self.count[place.env]
 
     def first(self, n: int) -> Place:
@@ -165,7 +165,7 @@ class Ring(Node):
     def find(self, ids: jax.Array) -> Place:
         """Where the ids point: valid only where the very row that they named is still held."""
         place = self.at_slot((ids % np.uint32(self.slots)).astype(jnp.int32))
-        return place.only((self.ids(place) == ids) & self.holds(place))
+        return place.only((self.ids(place) == ids) & self.contains(place))
 
     def records(self, name: str) -> dict[str, jax.Array]:
         return {f"{name}.{field}": getattr(self, field) for field in ("head", "count", "lap")}

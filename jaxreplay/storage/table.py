@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.node import Node, static
-from jaxreplay.base.scatters import scatter
+from jaxreplay.base.scatters import or_dropped, scatter
 from jaxreplay.base.types import DType, PyTree, Shape
 from jaxreplay.storage.bits import bits_spec, from_bits, to_bits
 from jaxreplay.storage.caches import warmed
@@ -53,9 +53,10 @@ class Table(Node):
         """Writes the valid places, which must be distinct. A subtree of `values` that is None is kept."""
         line = self.line(place)
         # XLA makes a scatter of one row into an update, repeats that inside each later read, and then copies the table.
+        # So a single row is written together with a second one, which is dropped.
         if line.size == 1:
             line, values = jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (2,)), (line, values))
-            line = jnp.maximum(line, jax.lax.broadcasted_iota(line.dtype, line.shape, 0) * self._past_the_end)
+            line = or_dropped(line, jax.lax.broadcasted_iota(line.dtype, line.shape, 0) == 0, self._zero_line + 1)
 
         def put(value: jax.Array | None, column: PyTree, spec: PyTree) -> PyTree:
             if value is None:
@@ -65,16 +66,16 @@ class Table(Node):
             if column.ndim > 1:
                 bits = bits.reshape(*line.shape, math.prod(bits.shape[line.ndim :]))
                 bits = jnp.pad(bits, [(0, 0)] * line.ndim + [(0, column.shape[1] - bits.shape[-1])])
-            return scatter(column, line, bits)
+            return scatter(column, line, bits, unique=True)
 
         return self.replace(columns=jax.tree.map(put, values, self.columns, self.spec(), is_leaf=lambda x: x is None))
 
     def add(self, place: Place, values: jax.Array) -> Self:
-        """Adds to a table of one number a row. Unlike a read and then a write, this is always in place."""
-        return self.replace(columns=scatter(self.columns, self.line(place), values, how="add"))
+        """Adds to distinct places of a table of one number a row. Unlike a read and a write, it is always in place."""
+        return self.replace(columns=scatter(self.columns, self.line(place), values, how="add", unique=True))
 
     def read(self, place: Place) -> PyTree:
-        line = self.line(place, otherwise=0)
+        line = jnp.where(place.valid, self._index(place), self._zero_line).astype(jnp.uint32)
         if any(column.ndim > 1 for column in jax.tree.leaves(self.columns)):
             line = line if _are_runs(place) else warmed(self.columns, line)
             line = jax.lax.optimization_barrier(line)  # or XLA redoes the index arithmetic for each element of each row
@@ -95,14 +96,16 @@ class Table(Node):
         """A table of this kind for which `in_order` gives `values`. It needs none of this one's columns."""
         return self.empty(ring, self.spec(), self.layout).write(ring.in_order(0, ring.rows), values)
 
-    def line(self, place: Place, otherwise: int = 1) -> jax.Array:
-        """Where not valid, `otherwise` lines after that of zeros: by default past the end, where a write is dropped."""
-        index = self.layout.index(place, self.num_envs, self.rows)
-        return jnp.where(place.valid, index, self._past_the_end - 1 + otherwise).astype(jnp.uint32)
+    def line(self, place: Place) -> jax.Array:
+        """Where each place is written. One that is not valid gets a line of its own past the end, and is dropped."""
+        return or_dropped(self._index(place), place.valid, self._zero_line + 1)
+
+    def _index(self, place: Place) -> jax.Array:
+        return self.layout.index(place, self.num_envs, self.rows)
 
     @property
-    def _past_the_end(self) -> int:
-        return self.num_envs * self.rows + 1
+    def _zero_line(self) -> int:
+        return self.num_envs * self.rows
 
 
 def _are_runs(place: Place) -> bool:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxreplay.base.node import Node, check_made_with, check_state
 from jaxreplay.base.numerics import count_true, widen
-from jaxreplay.base.scatters import scatter
+from jaxreplay.base.scatters import or_dropped, scatter
 from jaxreplay.base.settings import Scalar, Settings, check_number, check_size, compiled
 from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import ArrayLike, AxisName, PyTree, Shape
@@ -195,8 +195,8 @@ class RunningAveragedWindow(Settings):
                 counted = split_usable(new, mask)[0]
                 added, later = jnp.minimum(count_true(counted), window), _later(counted)
                 # Values that this batch itself pushes out are not written, so no place is written twice.
-                places = jnp.where(counted & (later < window), ((cursor + added)[None] - 1 - later) % window, window)
-                filled = scatter(ring, (*jnp.indices(new.shape, jnp.int32)[1:], places), new)
+                places = or_dropped(((cursor + added)[None] - 1 - later) % window, counted & (later < window), window)
+                filled = scatter(ring, (*jnp.indices(new.shape, jnp.uint32)[1:], places), new, unique=True)
                 return filled, (cursor + added) % window, jnp.minimum(size + added, window)
 
             def from_latest_rows() -> tuple[jax.Array, ...]:
