@@ -1,19 +1,30 @@
-# Every target sets up the environment that it needs. Only Python 3.11 or later and make are required.
+# Every target but `accelerator` sets up the environment that it needs. Only Python 3.11 or later and make are required.
 PYTHON ?= python3
 BIN := .venv/bin
 UV := $(BIN)/uv
 # The newest JAX needs a later Python than the oldest that we support. uv finds or fetches one.
 NEWEST_PYTHON ?= 3.12
-OLDEST_JAX := $(shell sed -n 's/.*"jax>=\([0-9.]*\)".*/\1/p' pyproject.toml)
+# Each dependency at the oldest version that we declare, as in "jax==0.7.1".
+FLOORS := $(shell sed -n 's/^dependencies = \[\(.*\)\]/\1/p' pyproject.toml | sed 's/>=/==/g; s/,//g')
+# Where there is an NVIDIA GPU, the demo and the benchmarks get JAX's build for it. `make demo CUDA=` does without.
+CUDA ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda)
+WITH_CUDA := $(CUDA:%=.venv/%.stamp)
 PYTEST := -m pytest -q -n auto --dist worksteal
 
 # Without cached bytecode, each process that a test starts spends seconds on importing JAX.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo notebooks docs test lint test-slow test-examples test-notebooks test-newest test-oldest test-wheel test-envs test-gpu bench bench-newest bench-kernels gpu-compiler
+.PHONY: accelerator demo notebooks docs test lint test-slow test-examples test-notebooks test-newest test-oldest test-wheel test-envs test-gpu bench bench-newest bench-kernels gpu-compiler
 
-demo: .venv/examples.stamp
+demo: .venv/examples.stamp $(WITH_CUDA)
 	$(BIN)/python examples/dqn.py $(ARGS)
+
+# This one installs nothing. It runs in $(PYTHON) if that has what the library needs, as in Colab, and otherwise in .venv.
+accelerator:
+	@for python in $(PYTHON) $(BIN)/python; do \
+		if "$$python" -c 'import jaxreplay, orbax.checkpoint' 2>/dev/null; then exec "$$python" -m accelerator $(ARGS); fi; \
+	done; \
+	echo "Neither $(PYTHON) nor .venv can import jaxreplay. Run 'make demo' or \"pip install '.[cuda]'\" first." >&2; exit 1
 
 notebooks: .venv/notebooks.stamp
 	$(UV) pip install -q --python $(BIN)/python jupyterlab
@@ -45,7 +56,7 @@ build/notebooks.stamp: .venv/notebooks.stamp $(wildcard notebooks/*.ipynb) $(she
 	rm -rf $@ build/notebooks
 	mkdir -p build/notebooks
 	cp notebooks/*.ipynb build/notebooks
-	$(BIN)/python $(PYTEST) --noconftest --nbmake --overwrite build/notebooks $(ARGS)
+	JAX_PLATFORMS=cpu $(BIN)/python $(PYTEST) --noconftest --nbmake --overwrite build/notebooks $(ARGS)
 	$(if $(ARGS),,touch $@)
 
 lint: .venv/dev.stamp
@@ -61,7 +72,7 @@ test-newest: $(UV)
 
 test-oldest: $(UV)
 	$(UV) venv -q --allow-existing --python $(BIN)/python .venv-oldest
-	$(UV) pip install -q --python .venv-oldest -e '.[test]' 'jax==$(OLDEST_JAX)' 'jaxlib==$(OLDEST_JAX)'
+	$(UV) pip install -q --python .venv-oldest -e '.[test]' $(FLOORS)
 	.venv-oldest/bin/python $(PYTEST) -m 'not slow' $(ARGS)
 
 # The environment libraries take minutes to compile, which is why CI leaves them out. They need JAX's default
@@ -90,14 +101,14 @@ test-wheel: $(UV)
 	awk '/^```python/ {on = 1; next} on && /^```/ {exit} on' README.md | (cd / && '$(CURDIR)/.venv-wheel/bin/python' -)
 
 # Without ARGS it also counts the H100's kernels, on Linux, where that compiler installs.
-bench: .venv/examples.stamp .venv/bench.stamp
+bench: .venv/examples.stamp .venv/bench.stamp $(WITH_CUDA)
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(if $(ARGS),,$(if $(filter Linux,$(shell uname)),$(MAKE) bench-kernels))
 
 # gymnax runs on the newest JAX, though its pins forbid it, so it comes without them; it imports seaborn.
 bench-newest: $(UV)
 	$(UV) venv -q --allow-existing --python '$(NEWEST_PYTHON)' .venv-bench
-	$(UV) pip install -q --upgrade --python .venv-bench -e '.[bench]' seaborn
+	$(UV) pip install -q --upgrade --python .venv-bench -e '.[bench$(CUDA:%=,%)]' seaborn
 	$(UV) pip install -q --python .venv-bench --no-deps 'gymnax>=1.1'
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 

@@ -4,6 +4,7 @@ import gc
 import os
 from pathlib import Path
 
+os.environ["JAX_PLATFORMS"] = "cpu"  # also where there is an accelerator, which `make accelerator` checks
 # The suite's time goes to compiling. This skips LLVM's passes only: the optimized HLO stays the same.
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + (
     " --xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"

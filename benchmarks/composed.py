@@ -12,22 +12,11 @@ import jax.numpy as jnp
 from flashbax.buffers.mixer import make_mixer
 
 import jaxreplay as jxr
-from benchmarks.network import initial_weights, learn
+from benchmarks.on_flashbax import flashbax_queue
 from benchmarks.timing import Scanned, micros, print_table, race, ratio
-from benchmarks.workloads import STEPS, Workload, example, fill, make_buffer, make_steps
+from benchmarks.workloads import QUEUE, STEPS, Workload, example, fill, make_buffer, make_steps, our_queue, with_network
 
 W = Workload()
-
-
-def with_network(step, state):
-    """The step, and then one update of a 32 x 16 layer on its batch."""
-
-    def both(carry, inputs):
-        state, batch = step(carry[0], inputs)
-        data = batch.data if isinstance(batch, jxr.Batch) else batch.experience
-        return (state, learn(carry[1], data.obs, data.reward, data.next_obs)[0]), batch
-
-    return both, (state, initial_weights())
 
 
 def compare(ours, other, steps, rounds: int, heading: str, better: bool) -> dict:
@@ -77,20 +66,6 @@ def goals(rounds: int) -> None:
     print_table("A relabelled batch of 256, at capacity 2^20", (row(*case) for case in cases))
 
 
-def our_queue():
-    queue = jxr.Queue(W.capacity)
-    return lambda state, inputs: queue.take(queue.add(state, inputs[0]), W.batch), queue.init(example(W))
-
-
-def their_queue():
-    queue = flashbax.make_trajectory_queue(W.capacity, 1, W.batch, W.batch)
-
-    def step(state, inputs):
-        return queue.sample(queue.add(state, jax.tree.map(lambda leaf: leaf[None], inputs[0])))
-
-    return step, queue.init(example(W))
-
-
 def our_mixture():
     buffer = make_buffer(W)
     mixture = jxr.Mixture([buffer] * 2, [1, 1])
@@ -120,7 +95,7 @@ def their_mixture():
 
 def queue_and_mixture(rounds: int) -> None:
     rows = {
-        "`Queue`: add 256, take 256": (our_queue, their_queue, make_steps(dataclasses.replace(W, envs=W.batch), STEPS)),
+        "`Queue`: add 256, take 256": (our_queue, flashbax_queue, make_steps(QUEUE, STEPS)),
         "`Mixture` of two: add 64, draw 256": (our_mixture, their_mixture, make_steps(W, STEPS)),
     }
     print_table(

@@ -1,4 +1,4 @@
-"""The time and the peak memory of `datasets.fill`, each size in a process of its own."""
+"""The time and the peak memory of `datasets.fill`, on the CPU and each size in a process of its own."""
 
 import time
 

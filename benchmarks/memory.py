@@ -1,10 +1,14 @@
-"""The peak memory of loading a checkpoint of 2 GB, in a process of its own."""
+"""The peak memory of loading a checkpoint of 2 GB, on the CPU and in a process of its own."""
 
 import concurrent.futures
+import contextlib
 import multiprocessing
+import os
 import resource
 import sys
 import tempfile
+from collections.abc import Iterator
+from unittest import mock
 
 import jax
 
@@ -32,9 +36,18 @@ def load(path: str) -> dict:
     return {"state GB": f"{size / 1e9:.2f}", "peak over the state": f"{(peak_bytes() - before) / size:.2f}x"}
 
 
-def fresh_processes() -> concurrent.futures.Executor:
-    """A process for each task. A spawned one would start from this one's peak, so these fork from a small server."""
-    return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), max_tasks_per_child=1)
+@contextlib.contextmanager
+def fresh_processes() -> Iterator[concurrent.futures.Executor]:
+    """A process for each task. A spawned one would start from this one's peak, so these fork from a small server.
+
+    They run on the CPU, since they measure the host's memory, and since this process holds any accelerator.
+    """
+    context = multiprocessing.get_context("forkserver")
+    with (
+        mock.patch.dict(os.environ, JAX_PLATFORMS="cpu"),
+        concurrent.futures.ProcessPoolExecutor(1, context, max_tasks_per_child=1) as pool,
+    ):
+        yield pool
 
 
 def checkpoint(rounds: int) -> None:

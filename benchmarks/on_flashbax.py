@@ -1,5 +1,6 @@
 """The same steps on flashbax, with the glue that it leaves to its user."""
 
+import functools
 import warnings
 
 import flashbax
@@ -7,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.network import initial_weights, learn
-from benchmarks.workloads import ALPHA, BETA, EPSILON, GAMMA, Workload, example, fill
+from benchmarks.workloads import ALPHA, BETA, EPSILON, GAMMA, QUEUE, Workload, example, fill
 
 
 def make_flashbax(w: Workload, span: int):
@@ -51,6 +52,21 @@ def flashbax_step(w: Workload, *, keep_next_obs: bool, learner=learn):
 
     state = buffer.init({name: getattr(example(w), name) for name in fields})
     return step, (fill(extend, jax.tree.map(lambda leaf: jnp.array(leaf, leaf.dtype), state), w), initial_weights())
+
+
+def flashbax_layouts(w: Workload) -> dict:
+    """By name, a function that gives `flashbax_step` for each layout that stores no more than ours does."""
+    keeps = {"successor": False} | ({} if w.compact else {"pairs": True})
+    return {name: functools.partial(flashbax_step, w, keep_next_obs=keep) for name, keep in keeps.items()}
+
+
+def flashbax_queue(w: Workload = QUEUE):
+    queue = flashbax.make_trajectory_queue(w.capacity, 1, w.batch, w.batch)
+
+    def step(state, inputs):
+        return queue.sample(queue.add(state, jax.tree.map(lambda leaf: leaf[None], inputs[0])))
+
+    return step, queue.init(example(w))
 
 
 def weights(probabilities, beta=BETA):

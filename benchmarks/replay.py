@@ -6,16 +6,20 @@ import functools
 import jax
 
 import jaxreplay as jxr
-from benchmarks.on_flashbax import flashbax_step
+from benchmarks.on_flashbax import flashbax_layouts
 from benchmarks.timing import Scanned, called, micros, print_table, race, ratio
 from benchmarks.workloads import STEPS, WORKLOADS, Workload, example, make_buffer, make_steps, ours
 
 
 def compare(name: str, w: Workload, rounds: int) -> dict:
     steps = make_steps(w, STEPS)
-    contenders = {"ours": Scanned(*ours(w), steps)}
-    glues = {"successor": False} | ({} if w.compact else {"pairs": True})
-    contenders |= {glue: Scanned(*flashbax_step(w, keep_next_obs=keep), steps) for glue, keep in glues.items()}
+
+    def from_scratch(step, state):
+        jax.clear_caches()  # or the time to compile would leave out what filling the state has traced
+        return Scanned(step, state, steps)
+
+    glues = flashbax_layouts(w)
+    contenders = {"ours": from_scratch(*ours(w))} | {glue: from_scratch(*make()) for glue, make in glues.items()}
     times = race(contenders, rounds)
     best = min(glues, key=lambda glue: micros(times[glue]))
     us, them, least = contenders["ours"], contenders[best], contenders["successor"].state_bytes

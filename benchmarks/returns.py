@@ -4,7 +4,6 @@ import functools
 
 import jax
 import numpy as np
-import rlax
 
 import jaxreplay as jxr
 from benchmarks.timing import called, micros, print_table, race, ratio
@@ -28,19 +27,28 @@ def ours(rewards, values, next_values, terminated, truncated, *, time_axis):
 
 def theirs(rewards, values, next_values, terminated, truncated, *, time_axis):
     """rlax knows no truncation, so it has one array fewer to read."""
+    import rlax  # here, since `make accelerator` does without it
+
     batch = 1 - time_axis
     returns = jax.vmap(rlax.lambda_returns, (batch, batch, batch, None), batch)
     targets = returns(rewards, GAMMA * ~terminated, next_values, LAMBDA)
     return targets, targets - values
 
 
-def contenders(form: str, shape: tuple[int, int]) -> dict:
+def bare(rewards, values, next_values, terminated, truncated):
+    """One pass that reads and writes the same bytes, with no recurrence."""
+    targets = rewards + GAMMA * next_values * ~(terminated | truncated)
+    return targets, targets - values
+
+
+def contenders(form: str, shape: tuple[int, int], names=("ours", "rlax")) -> dict:
     rng, time_axis = np.random.default_rng(0), int(form != "time-major")
     data = jax.device_put((*rng.standard_normal((3, *shape), np.float32), *(rng.random((2, *shape)) < 0.01)))
     mine, peer = (functools.partial(function, time_axis=time_axis) for function in (ours, theirs))
     if form == "vmap":
         mine = jax.vmap(functools.partial(ours, time_axis=0))
-    return {"ours": called(jax.jit(mine), *data), "rlax": called(jax.jit(peer), *data)}
+    functions = {"ours": mine, "rlax": peer, "bare": bare}
+    return {name: called(jax.jit(functions[name]), *data) for name in names}
 
 
 def gae(rounds: int) -> None:

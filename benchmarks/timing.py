@@ -26,7 +26,6 @@ class Scanned:
             return jax.lax.scan(lambda carry, x: (step(carry[0], x), None), carry, (steps, keys[1:]))[0], keys[0]
 
         self.carry, self.key = (state, batch), key
-        jax.clear_caches()
         start = time.perf_counter()
         self.compiled = jax.jit(loop, donate_argnums=0).lower(self.carry, steps, key).compile()
         self.compile_seconds = time.perf_counter() - start

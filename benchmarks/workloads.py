@@ -42,6 +42,7 @@ WORKLOADS = {
     "sequences, uniform": Workload(length=64, batch=32),
     "sequences, prioritized": Workload(prioritized=True, length=64, batch=32),
 }
+QUEUE = Workload(envs=256)  # a step adds as many entries as it takes
 
 
 def make_steps(w: Workload, count: int) -> jxr.Transition:
@@ -89,3 +90,19 @@ def ours(w: Workload, buffer=None, sample=None, learner=learn):
         return (buffer.update_priorities(state, batch.ids, errors), weights), batch
 
     return step, (fill(buffer.extend, buffer.init(example(w)), w), initial_weights())
+
+
+def our_queue(w: Workload = QUEUE):
+    queue = jxr.Queue(w.capacity)
+    return lambda state, inputs: queue.take(queue.add(state, inputs[0]), w.batch), queue.init(example(w))
+
+
+def with_network(step, state):
+    """The step, and then one update of a 32 x 16 layer on its batch."""
+
+    def both(carry, inputs):
+        state, batch = step(carry[0], inputs)
+        data = batch.data if isinstance(batch, jxr.Batch) else batch.experience
+        return (state, learn(carry[1], data.obs, data.reward, data.next_obs)[0]), batch
+
+    return both, (state, initial_weights())

@@ -1,51 +1,105 @@
-"""The forms that an accelerator runs, here on the CPU against its own, and how many loops they leave."""
+"""The forms that an accelerator runs, here on the CPU against the list models, and the loops that they leave."""
+
+import ast
+import inspect
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import jaxreplay as jxr
-from tests.buffers.support import EXAMPLE, KEY, assert_same, steps
+from jaxreplay.base import scatters
+from tests.buffers import list_runs
+from tests.buffers.stream_run import BUFFERS, Run
+from tests.buffers.whole_step import arguments, every_buffer, whole_step
+from tests.returns import model
 
-OBS = np.arange(3 * 700).reshape(700, 3)
-PRIORITIZED = jxr.TransitionBuffer(1500, n_step=3, num_envs=3, compact=True, sampler=jxr.Prioritized())
-UNIFORM = jxr.SequenceBuffer(1500, 4, stride=2, num_envs=3)
-
-
-def learn(buffer, state):
-    state = buffer.add(state, steps(OBS[0]))
-    batch = buffer.sample(state, KEY, 64)
-    window = buffer.read(state, batch.ids, range(-20, 20, 7), pad="edge")
-    state = buffer.overwrite(state, batch.ids, reward=window.data.reward[:, -1])
-    return buffer.update_priorities(state, batch.ids, batch.data.action.reshape(64, -1)[:, 0]), (batch, window)
+SOURCE = Path(jxr.__file__).parent
 
 
-@pytest.mark.parametrize("buffer", [PRIORITIZED, UNIFORM], ids=["prioritized", "uniform"])
-@pytest.mark.slow
-def test_both_forms_give_the_same_states_and_batches(buffer, monkeypatch):
-    def run(state):
-        data = steps(OBS, terminated=OBS % 13 == 0)
-        return learn(buffer, buffer.extend(state, data, mask=OBS % 7 > 0, priorities=OBS % 11))
-
-    on_cpu, chosen = jax.jit(run)(buffer.init(EXAMPLE)), []
-
-    def as_on_an_accelerator(*args, default, cpu=None, tpu=None):
-        chosen.append(tpu or default)
-        return chosen[-1](*args)
-
-    monkeypatch.setattr(jax.lax, "platform_dependent", as_on_an_accelerator)
-    jax.clear_caches()
-    try:
-        assert_same(jax.jit(run)(buffer.init(EXAMPLE)), on_cpu)
-    finally:
-        jax.clear_caches()
-    assert chosen
+def choices_in_source(*names):
+    """The file and the line of each call of `platform_dependent` that has a branch of one of these names."""
+    return {
+        (str(path), node.lineno)
+        for path in SOURCE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Call) and getattr(node.func, "attr", None) == "platform_dependent"
+        if any(keyword.arg in names for keyword in node.keywords)
+    }
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("buffer", [PRIORITIZED, UNIFORM], ids=["prioritized", "uniform"])
-def test_a_step_has_no_loop_on_an_accelerator(buffer, platform):
-    step = jax.jit(lambda state: learn(buffer, state))
-    # Not jax.export, which spells out JAX's own cumulative sums as loops for portability.
-    program = step.trace(jax.eval_shape(buffer.init, EXAMPLE)).lower(lowering_platforms=(platform,)).as_text()
-    assert "stablehlo.while" not in program
+@pytest.fixture
+def chosen(request, monkeypatch):
+    """Makes `platform_dependent` choose as on the platform that is the parameter, and gives the places where it did."""
+    places = set()
+
+    def choose(*args, default, **branches):
+        caller = inspect.currentframe().f_back
+        places.add((caller.f_code.co_filename, caller.f_lineno))
+        return branches.get(request.param, default)(*args)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", choose)
+    # JAX keeps its traces apart by this setting, so these tests neither find nor leave any that others use.
+    with jax.default_matmul_precision({"cuda": "high", "tpu": "highest"}[request.param]):
+        yield places
+
+
+@pytest.fixture
+def repeats(monkeypatch):
+    """For each scatter that ran with the promise of unique indices, how many of them were repeats."""
+    counts, original = [], scatters.scatter
+
+    def count(*index):
+        rows = np.stack(np.broadcast_arrays(*index), -1).reshape(-1, len(index))
+        counts.append(len(rows) - len(np.unique(rows, axis=0)))
+
+    def scatter(array, index, values, **options):
+        if options.get("unique"):
+            jax.debug.callback(count, *jax.tree.leaves(index))
+        return original(array, index, values, **options)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("jaxreplay.") and getattr(module, "scatter", None) is original:
+            monkeypatch.setattr(module, "scatter", scatter)
+    return counts
+
+
+def check_a_large_uniform_buffer():
+    """Only a table of 8 MB and a batch of 16 rows come to the choice of whether to fetch rows ahead."""
+    buffer, rows = jxr.ItemBuffer(2**18), np.arange(40 * 8).reshape(40, 8)
+    batch = jax.jit(lambda: buffer.sample(buffer.extend(buffer.init(rows[0]), rows), list_runs.KEY, 16))()
+    assert set(map(tuple, batch.data.tolist())) <= set(map(tuple, rows.tolist()))
+
+
+@pytest.mark.parametrize("chosen", ["cuda"], indirect=True)
+def test_every_form_for_a_gpu_matches_the_models_and_writes_no_index_twice(chosen, repeats):
+    Run(BUFFERS["episode"], sparse=True).check(seeds=2, turns=25)
+    Run(BUFFERS["n-step-signed"], sparse=True).check(seeds=2, turns=25)
+    Run(BUFFERS["rainbow"]).check(seeds=2, turns=25)
+    list_runs.check_stateful()
+    check_a_large_uniform_buffer()
+    for name in ("gae", "n_step_returns"):
+        given = model.random_arguments(0)
+        model.assert_close(model.call(name, given), model.expected(name, given))
+    assert chosen == choices_in_source("default")
+    jax.effects_barrier()
+    assert set(repeats) == {0}
+
+
+@pytest.mark.parametrize("chosen", ["tpu"], indirect=True)
+def test_every_form_for_a_tpu_alone_matches_the_models(chosen):
+    list_runs.check_many_items()
+    assert chosen >= choices_in_source("tpu") != set()
+
+
+@pytest.mark.parametrize("name", ["rainbow", "sequence"])
+def test_a_step_has_no_loop_on_an_accelerator(name):
+    buffer = every_buffer(2**17)[name]
+    traced = jax.jit(lambda *args: whole_step(buffer, *args)).trace(
+        *arguments(buffer, jax.ShapeDtypeStruct((), "int8"))
+    )
+    for platform in ("cuda", "tpu"):
+        # Not jax.export, which spells out JAX's own cumulative sums as loops for portability.
+        assert "stablehlo.while" not in traced.lower(lowering_platforms=(platform,)).as_text()

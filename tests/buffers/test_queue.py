@@ -9,7 +9,7 @@ import pytest
 
 import jaxreplay as jxr
 from tests.buffers.support import assert_same, bits, laid_out
-from tests.buffers.test_against_model import WIDE, near_the_wrap
+from tests.buffers.stream_run import WIDE, near_the_wrap
 
 QUEUE = jxr.Queue(5)
 

@@ -131,6 +131,14 @@ def call(name, arguments, **changes):
     return np.stack(outputs(name, arguments, **changes))
 
 
+def call_case(case):
+    """`call` for a case of `data/returns.json`. Padding all to one length saves a compilation for each."""
+    length = len(case["inputs"]["rewards"])
+    inputs = {name: np.pad(x, (0, 18 - length)) for name, x in (case["inputs"] | {"mask": [True] * length}).items()}
+    config = {name: float(x) if x == "inf" else x for name, x in case["config"].items()}
+    return call(case["kind"], {"truncated": np.zeros(18, bool)} | inputs | config)[:, :length]
+
+
 def map_arrays(function, arguments):
     return {name: function(x) if np.ndim(x) else x for name, x in arguments.items()}
 
