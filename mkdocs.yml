@@ -41,6 +41,7 @@ nav:
       - notebooks/4_transforms.md
       - notebooks/5_goals.md
       - notebooks/6_dataset.md
+      - notebooks/7_accelerator.md
   - API reference:
       - api/buffers.md
       - api/returns.md

@@ -11,7 +11,7 @@ Task = Callable[[], object]
 
 
 def in_threads(tasks: dict[str, Task]) -> Iterator[tuple[str, Task]]:
-    """Starts the tasks, whose time goes to compiling, side by side. Gives each name and a way to wait for its result."""
+    """Starts tasks that mostly compile side by side. Gives each name, and a function that waits for its result."""
     pool = concurrent.futures.ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
     try:
         yield from [(name, pool.submit(task).result) for name, task in tasks.items()]

@@ -1,6 +1,6 @@
-"""A scatter and a gather of a workload's bytes, with no buffer around them: about the least that a step can cost.
+"""One scatter and one gather of a workload's bytes, with no buffer around them: about the least that a step can cost.
 
-It knows no episodes, priorities, ids or weights, and it draws rows whether or not they were written.
+It knows no episodes, priorities, ids or weights, and it keeps all fields of a step in one row of one table.
 """
 
 import math
@@ -9,31 +9,30 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.network import initial_weights, learn
-from benchmarks.workloads import Workload, example
+from benchmarks.workloads import Workload
+from jaxreplay.storage.layout import for_platform
+
+SCALAR_BYTES = 10  # of an action, a reward and two flags
 
 
 def bare(w: Workload):
     """A step like that of `workloads.ours`, with the same network, and its state."""
-    names = ["obs", "action", "reward", "terminated", "truncated", *["next_obs"] * (not w.compact)]
-    one = {name: getattr(example(w), name) for name in names}
-
-    def flat(leaf, like):
-        return leaf.reshape(-1, math.prod(like.shape)) if like.ndim else leaf.reshape(-1)
+    size, frames = math.prod(w.obs_shape), ["obs"] if w.compact else ["obs", "next_obs"]
+    width = for_platform().width(size * len(frames) + math.ceil(SCALAR_BYTES / jnp.dtype(w.obs_dtype).itemsize))
+    span = (w.length or w.stack) + w.compact  # without `next_obs`, it reads one more row
 
     def step(carry, inputs):
-        (tables, head), layer = carry
+        (table, head), layer = carry
+        new = [getattr(inputs[0], name).reshape(w.envs, size) for name in frames]
+        new.append(jnp.tile(inputs[0].reward[:, None].astype(table.dtype), width - size * len(frames)))
         rows = jnp.arange(w.envs, dtype=jnp.uint32) * w.rows + head
-        added = {name: flat(getattr(inputs[0], name), one[name]) for name in names}
-        tables = jax.tree.map(lambda table, new: table.at[rows].set(new, unique_indices=True), tables, added)
-        start = jax.random.bits(inputs[1], (w.batch, 1), jnp.uint32) % (w.capacity - (w.length or w.stack))
+        table = table.at[rows].set(jnp.concatenate(new, 1), unique_indices=True)
+        start = jax.random.bits(inputs[1], (w.batch, 1), jnp.uint32) % (w.capacity - span)
+        rows = jax.lax.optimization_barrier(start + jnp.arange(span, dtype=jnp.uint32)[None])
+        batch = table.at[rows].get(mode="promise_in_bounds")
+        obs, next_obs = (batch[:, :-1], batch[:, 1:]) if w.compact else (batch, batch[..., size:])
+        reward = obs[:, : w.length or 1, -1].astype(jnp.float32)
+        layer, _ = learn(layer, obs[..., :size], reward, next_obs[..., :size])
+        return ((table, (head + 1) % w.rows), layer), batch
 
-        def read(name, later=0):
-            span = w.length or (w.stack if "obs" in name else 1)
-            return tables[name].at[start + later + jnp.arange(span, dtype=jnp.uint32)].get(mode="promise_in_bounds")
-
-        batch = {name: read(name) for name in names} | ({"next_obs": read("obs", 1)} if w.compact else {})
-        layer, _ = learn(layer, batch["obs"], batch["reward"], batch["next_obs"])
-        return ((tables, (head + 1) % w.rows), layer), batch
-
-    tables = {name: jnp.ones((w.capacity, *flat(leaf, leaf).shape[1:]), leaf.dtype) for name, leaf in one.items()}
-    return step, ((tables, jnp.uint32(0)), initial_weights())
+    return step, ((jnp.ones((w.capacity, width), w.obs_dtype), jnp.uint32(0)), initial_weights())

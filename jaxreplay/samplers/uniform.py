@@ -7,12 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.loops import count_leading
+from jaxreplay.base.numerics import count_true
 from jaxreplay.base.settings import Scalar
 from jaxreplay.base.types import Shape
 from jaxreplay.samplers.base import Chances, Sampler, SamplerState
 from jaxreplay.samplers.integers import below, distinct_below
-from jaxreplay.storage.ring import Place, Ring
+from jaxreplay.storage.ring import MOST_SLOTS, Place, Ring
 
+_GROUP = 64  # so many counts does an accelerator compare with a number at once
 _MANY_ENVS = 16  # among fewer, a search takes at most four trips
 
 Found = tuple[jax.Array, jax.Array]  # the environment, and the row counted from its head: negative if there is an item
@@ -77,7 +79,8 @@ def _item_numbered(ring: Ring, number: jax.Array) -> Place:
         return found
 
     cpu = on_cpu if ring.num_envs >= _MANY_ENVS else _search
-    env, from_head = jax.lax.platform_dependent(ring.count, number, cpu=cpu, default=_search)
+    default = _compare if ring.num_envs > _GROUP else _search
+    env, from_head = jax.lax.platform_dependent(ring.count, number, cpu=cpu, default=default)
     return Place(ring.shift(ring.head[env], from_head), env, from_head < 0)
 
 
@@ -93,3 +96,27 @@ def _divide(count: jax.Array, number: jax.Array) -> Found:
     each = jnp.maximum(count[0], 1)
     env = jnp.minimum(jax.lax.div(number, each), len(count) - 1)
     return env, jnp.minimum(number - (env + 1) * each, 0)
+
+
+def _compare(count: jax.Array, number: jax.Array) -> Found:
+    """The same in fewer kernels, for many environments on an accelerator."""
+    env, rank = _split(count, number)
+    return env, jnp.minimum(rank - count[env], 0)
+
+
+def _split(count: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each number's environment, and how many of that one's numbers are lower.
+
+    The environments form groups. A number is compared with the first number of each environment in its group, and
+    that group is found in the same way.
+    """
+    padding = -len(count) % _GROUP  # empty environments, put in front so that every number passes them
+    groups = jnp.pad(count, (padding, 0)).reshape(-1, _GROUP)
+    earlier = jnp.tri(_GROUP, k=-1, dtype=bool)[None]
+    firsts = jnp.sum(jnp.where(earlier, groups[:, None], 0), -1, dtype=jnp.int32)  # `cumsum` takes more kernels
+    group, rank = (jnp.zeros_like(number), number)
+    if len(groups) > 1:
+        group, rank = _split(firsts[:, -1] + groups[:, -1], number)
+    beyond = rank[..., None] - firsts[group]
+    env = group * _GROUP + count_true(beyond >= 0, -1) - 1 - padding
+    return env, jnp.min(jnp.where(beyond >= 0, beyond, MOST_SLOTS), -1)

@@ -68,7 +68,7 @@ def check_many_items(chunk=7001, batch_size=512):
         held, priority_of = np.append(held, numbers[mask])[-SLOTS:], np.append(priority_of, priorities)
 
         drawn, total = batch.data["number"], priority_of[held].sum()
-        assert np.isin(drawn, held).all() and (priority_of[drawn] > 0).all()
+        assert np.isin(drawn, held[priority_of[held] > 0]).all()
         jax.tree.map(np.testing.assert_array_equal, batch.data, narrow_columns(drawn))
         np.testing.assert_allclose(batch.probabilities, priority_of[drawn] / total, rtol=1e-5)
         # The draw is stratified, so the items of one chunk get their share of the rows to within a few.
@@ -125,7 +125,7 @@ def check_rollout():
 
 
 def check_mixture():
-    """A prioritized buffer of positive numbers gives a quarter of each batch, and a uniform one of negative the rest."""
+    """A quarter of each batch is positive numbers, drawn by priority. The rest is negative ones, drawn uniformly."""
     buffers = jxr.ItemBuffer(7, sampler=EXACT), jxr.ItemBuffer(4)
     mixture = jxr.Mixture(buffers, (1, 3))
 

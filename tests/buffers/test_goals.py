@@ -7,8 +7,8 @@ import pytest
 import scipy.stats
 
 import jaxreplay as jxr
-from tests.buffers.support import EXAMPLE, KEY, assert_same, filled, held, slow_but, steps
 from tests.buffers.stream_run import BUFFERS, Run, check_row
+from tests.buffers.support import EXAMPLE, KEY, assert_same, filled, held, slow_but, steps
 
 OPTIONS = {"future": {"discount": 0.7}, "final": {}, "episode": {}}
 

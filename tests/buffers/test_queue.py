@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
-from tests.buffers.support import assert_same, bits, laid_out
 from tests.buffers.stream_run import WIDE, near_the_wrap
+from tests.buffers.support import assert_same, bits, laid_out
 
 QUEUE = jxr.Queue(5)
 

@@ -15,8 +15,8 @@ import pytest
 import jaxreplay as jxr
 from jaxreplay.transfer import stored_steps
 from tests.buffers.model import Step, StreamModel
-from tests.buffers.support import EXACT, assert_same, bits, filled, held, slow_but, steps, with_priorities
 from tests.buffers.stream_run import EXAMPLE, check_rows
+from tests.buffers.support import EXACT, assert_same, bits, filled, held, slow_but, steps, with_priorities
 from tests.checkpoint import histories
 from tests.checkpoint.test_released import lived, loaded_streams
 
