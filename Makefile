@@ -70,10 +70,11 @@ test-newest: $(UV)
 	$(UV) pip install -q --upgrade --python .venv-newest -e '.[test]'
 	.venv-newest/bin/python $(PYTEST) -m 'not slow' $(ARGS)
 
+# Minari needs NumPy 2, so this one leaves it out too.
 test-oldest: $(UV)
 	$(UV) venv -q --allow-existing --python $(BIN)/python .venv-oldest
-	$(UV) pip install -q --python .venv-oldest -e '.[test]' $(FLOORS)
-	.venv-oldest/bin/python $(PYTEST) -m 'not slow' $(ARGS)
+	$(UV) pip install -q --python .venv-oldest -e '.[gymnasium,plot,h5py,progress]' pytest pytest-xdist scipy rlax ale-py $(FLOORS)
+	.venv-oldest/bin/python $(PYTEST) -m 'not slow' --ignore tests/datasets/test_minari.py $(ARGS)
 
 # The environment libraries take minutes to compile, which is why CI leaves them out. They need JAX's default
 # promotion, so conftest.py stays out, and their warnings are not ours to mend.
