@@ -1,6 +1,7 @@
 """Where a `Stateful` keeps its state, and where its arguments and batches go."""
 
 import collections
+import contextlib
 import math
 from typing import Any, TypeVar, cast
 
@@ -40,6 +41,10 @@ class Placement:
             )
         # A store on the host must not draw the training step there.
         self._to_default = bool(devices) and self.device.platform == "cpu" != _scalar_on(None).device.platform
+
+    def as_default(self) -> contextlib.AbstractContextManager[object]:
+        """Inside, a new state is laid out for the store's device and allocated on it."""
+        return contextlib.nullcontext() if self.device is None else jax.default_device(self.device)
 
     def state(self, tree: Tree) -> Tree:
         placed: Tree = jax.tree.map(lambda x: x if self._is_placed(x) else jax.device_put(x, self._store), tree)

@@ -468,7 +468,7 @@ class Stateful(Generic[Data, BatchT]):
         A store that has been written or assigned stays until the new one is whole, so that a failed load loses
         nothing. That needs room for both. One that is fresh from `init` is freed first.
         """
-        with directory.opened(path) as manifest, jax.default_device(self._placement.device):
+        with directory.opened(path) as manifest, self._placement.as_default():
             if "" not in manifest["states"]:
                 raise ValueError(
                     f"{path} holds a pytree, not the bare state of one buffer. Use jaxreplay.load, then set .state."
@@ -502,7 +502,7 @@ class Stateful(Generic[Data, BatchT]):
         buffer, placement, spec = self._buffer, self._placement, spec_of("example", example)
 
         def init() -> Any:
-            with jax.default_device(placement.device):
+            with placement.as_default():
                 return placement.state(buffer.init(spec))
 
         return InPlaceState(init(), again=init)

@@ -19,7 +19,7 @@ from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.layout import Layout, for_platform
 from jaxreplay.transfer.chunked_writes import by_state, extend_in_chunks
 from jaxreplay.transfer.dealing import Deal, Episodes, largest_first, to_the_emptiest, totals
-from jaxreplay.transfer.stored_steps import StoredSteps
+from jaxreplay.transfer.stored_steps import StoredSteps, default_device
 
 
 def convert(
@@ -36,12 +36,15 @@ def convert(
     Call it outside `jit`. `state` stays as it is, and beside the two states only a small chunk of data exists at a
     time.
 
+    The new state is built on the device of `state`, so a store in the host's memory never passes through an
+    accelerator. If `state` lies on several devices, it is built on the first of them.
+
     Args:
         state: A state of `source`. It may be a batch of states along leading axes, as from `vmap`, which are merged.
         source: The buffer that made it.
         target: The buffer to go on with. A buffer of `Transition`s converts to any other with the same `frame_stack`,
             and an `ItemBuffer` to another `ItemBuffer`.
-        num_shards: If given, the steps are shared among this many states, on JAX's default device.
+        num_shards: If given, the steps are shared among this many states, which you can then spread over devices.
 
     Returns:
         A state with the shapes that `target.init` gives. With `num_shards`, every leaf has a leading axis
@@ -67,7 +70,19 @@ def convert(
     _check_pair(source, target)
     if num_shards is not None:
         check_size("num_shards", num_shards)
-    held, shape = StoredSteps(source, state), () if num_shards is None else (int(num_shards),)
+    held = StoredSteps(source, state)
+    with jax.default_device(held.device):
+        new = _converted(held, source, target, () if num_shards is None else (int(num_shards),))
+    # Unless it is committed, the next jitted call would move it to the default device. Shards stay free to be spread.
+    is_pinned = any(leaf.committed and len(leaf.devices()) == 1 for leaf in jax.tree.leaves(held.state))
+    if is_pinned and num_shards is None and held.device != default_device():
+        new = jax.device_put(new, held.device)
+    return new
+
+
+def _converted(held: StoredSteps, source: Buffer, target: Buffer, shape: Shape) -> BufferState:
+    """A batch of new states of this shape, on JAX's default device."""
+    state = held.state
     largest = np.max(jax.device_get(state.sampler.default_priority()))
     new = _empty(target, largest, spec=Static.of(state.store.spec()), layout=for_platform(), shape=shape)
     if getattr(target.sampler, "max_over", None) == "buffer":  # or else the order of the steps would decide
@@ -167,7 +182,7 @@ def _dealt(held: StoredSteps, episodes: Episodes, positions: HostArray, new: Buf
         warnings.warn(
             f"convert left out {excess} steps or more, since an episode stays in one environment and each has room "
             f"for {room}. The longest needs a capacity of {sizes.max() * new.store.ring.num_envs}.",
-            stacklevel=3,
+            stacklevel=4,
         )
     age[leads] = age.max(initial=0) + 1
     oldest_first = np.argsort(-age, kind="stable")
@@ -184,7 +199,7 @@ def _as_if_whole(episodes: Episodes, headless: HostArray, positions: HostArray, 
         warnings.warn(
             f"convert left out {cut.sum()} steps of {len(headless)} episodes whose starts were evicted, as their frame "
             "stacks would have changed. A target with as many environments as the source has keeps them.",
-            stacklevel=4,
+            stacklevel=5,
         )
     cut = np.minimum(cut, episodes.lengths)
     return Episodes(episodes.first + cut, episodes.lengths - cut)

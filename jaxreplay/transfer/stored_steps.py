@@ -1,9 +1,10 @@
 """The steps that a state or a batch of states holds: a few bytes about each on the host, and their data on demand."""
 
+import contextlib
 import math
 import operator
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +43,7 @@ class StoredSteps:
     Arrays `[N]` have the held steps stream after stream, oldest first. Entries count as episodes of one step.
 
     Attributes:
+        device: Where the state lives, or the first of several such devices.
         counts: `[streams]`, how many steps each holds.
         stream: `[N]`.
         rank: `[N]`.
@@ -59,9 +61,13 @@ class StoredSteps:
             raise TypeError("state: expected a concrete state, got a traced or abstract one. Call this outside jit.")
         self.batch_shape = state.batch_shape
         buffer._check(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[len(self.batch_shape) :], x.dtype), state))
-        self.state: BufferState = jax.tree.map(lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, state)
+        self.device = _device_of(state)
+        with jax.default_device(self.device):
+            self.state: BufferState = jax.tree.map(
+                lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, state
+            )
+            ledger = jax.device_get(_ledger(self.state, axes=len(self.batch_shape)))
 
-        ledger = jax.device_get(_ledger(self.state, axes=len(self.batch_shape)))
         self.counts, self.next_position = ledger.count.ravel(), ledger.position.ravel()
         self.stream = np.repeat(np.arange(len(self.counts), dtype=np.int32), self.counts)
         self.rank = counting_up(self.counts)
@@ -92,7 +98,8 @@ class StoredSteps:
         order, each = np.argsort(which, kind="stable"), np.bincount(which, minlength=math.prod(self.batch_shape))
         places = np.split(np.stack([env, rank.ravel()])[:, order], np.cumsum(each)[:-1], 1)
         is_spread = self.batch_shape and len(self.state.items.pending.devices()) > 1
-        parts = self._read_together(places) if is_spread else self._read_in_turn(places)
+        with jax.default_device(self.device):  # or JAX would copy an uncommitted state to the default device
+            parts = list(self._read_together(places) if is_spread else self._read_in_turn(places))
         back = np.argsort(order).reshape(stream.shape)
 
         def join(*leaves: PyTree) -> PyTree:
@@ -122,6 +129,22 @@ class StoredSteps:
     def _by_stream(self, rows: HostArray) -> HostArray:
         """`[streams, n]` from `[*batch, n, E]`."""
         return np.swapaxes(rows, -1, -2).reshape(len(self.counts), rows.shape[-2])
+
+
+def default_device() -> Any:
+    """The device on which JAX makes new arrays now."""
+    return min(jax.device_put(np.zeros(())).devices(), key=lambda device: device.id)
+
+
+def _device_of(state: BufferState) -> Any:
+    """A state of NumPy arrays lives on the CPU, unless JAX runs without that back end."""
+    if arrays := [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]:
+        placed = max(arrays, key=lambda array: (array.committed, array.nbytes))
+        return min(placed.sharding.addressable_devices, key=lambda device: device.id)
+    if (default := default_device()).platform != "cpu":
+        with contextlib.suppress(RuntimeError):
+            return jax.local_devices(backend="cpu")[0]
+    return default
 
 
 def _padded(places: HostArray, least: int) -> HostArray:
