@@ -1,5 +1,6 @@
 """The base of states and results, immutable pytrees that print shapes, and the checks of a given state."""
 
+import dataclasses
 import math
 from typing import Any, dataclass_transform
 
@@ -9,9 +10,9 @@ import jax
 from jaxreplay.base.types import PyTree
 
 
-def static() -> Any:
+def static(*, default: Any = dataclasses.MISSING) -> Any:
     """A field of a `Node` that is part of its structure rather than a leaf."""
-    return flax.struct.field(pytree_node=False)
+    return flax.struct.field(pytree_node=False, default=default)
 
 
 @dataclass_transform(field_specifiers=(static,))
@@ -22,19 +23,28 @@ class Node(flax.struct.PyTreeNode, repr=False):
         super().__init_subclass__(repr=False)  # type: ignore[no-untyped-call]
 
     def __repr__(self) -> str:
+        # JAX, NNX and Equinox fill pytrees with None and other placeholders, and then print them, often in an error.
+        try:
+            return self._describe()
+        except Exception:
+            return f"{type(self).__name__}(placeholders)"
+
+    def _describe(self) -> str:
         return describe(self, shown=self)
 
 
 def describe(node: Node, *facts: str, shown: PyTree) -> str:
     """The node's name, some facts and its bytes, then a line for each leaf of `shown`."""
-    # JAX also fills pytrees with placeholders, such as in_axes, and prints those in its errors.
-    arrays = [leaf for leaf in jax.tree.leaves(node) if hasattr(leaf, "dtype")]
-    size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in arrays)
+    size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(node) if is_like_array(leaf))
     lines = [f"{type(node).__name__}({', '.join([*facts, f'bytes={size:,}'])})"]
     for path, leaf in jax.tree_util.tree_flatten_with_path(shown)[0]:
-        what = f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "dtype") else repr(leaf)
+        what = f"{leaf.dtype}{list(leaf.shape)}" if is_like_array(leaf) else repr(leaf)
         lines.append(f"  {jax.tree_util.keystr(path).removeprefix('.') or 'data'}: {what}")
     return "\n".join(lines)
+
+
+def is_like_array(leaf: object) -> bool:
+    return hasattr(leaf, "dtype") and isinstance(getattr(leaf, "shape", None), tuple)
 
 
 def check_state(state: object, expected: type) -> None:

@@ -10,6 +10,8 @@ from jaxreplay.base.node import Node
 from jaxreplay.base.types import PyTree, Shape
 from jaxreplay.base.validation import CHECK_EXAMPLE, as_array, spec_of, validate, validate_flags
 
+_ONE_OR_MANY = "add takes one step of each environment, and extend many along a leading time axis."
+
 
 class Transition(Node):
     """A step as the environment produced it, or many with leading axes.
@@ -72,13 +74,7 @@ def validate_steps(
     """One step of each environment, or `many` along a time axis, in the dtypes of `spec`; and their leading axes."""
     _check_transition(name, data)
     leading = as_array(f"{name}.terminated", data.terminated).shape
-    if leading[many:] != envs or len(leading) < many:
-        expected = ", ".join(["T"] * many + [str(n) for n in envs])
-        num_envs = envs[0] if envs else None
-        raise ValueError(
-            f"{name}.terminated: expected shape [{expected}] for num_envs={num_envs}, got shape {leading}. "
-            + (remedy or "add takes one step of each environment, and extend many along a leading time axis.")
-        )
+    check_step_axes(f"{name}.terminated", leading, envs, many, remedy or _ONE_OR_MANY)
     never, given = np.zeros(leading, bool), vars(data) | {"reward": as_array(f"{name}.reward", data.reward)}
     fields = {
         field: validate(f"{name}.{field}", given[field], getattr(spec, field), leading, remedy or CHECK_EXAMPLE)
@@ -89,6 +85,28 @@ def validate_steps(
         truncated=validate_flags(f"{name}.truncated", never if data.truncated is None else data.truncated, leading),
         **fields,
     ), leading
+
+
+def check_step_axes(name: str, leading: Shape, envs: Shape, many: bool, remedy: str = _ONE_OR_MANY) -> None:
+    """Requires the leading axes of one step of each environment, or with `many` a time axis before those."""
+    if leading[many:] != envs or len(leading) < many:
+        expected = ", ".join(["T"] * many + [str(n) for n in envs])
+        num_envs = envs[0] if envs else None
+        raise ValueError(f"{name}: expected shape [{expected}] for num_envs={num_envs}, got shape {leading}. {remedy}")
+
+
+def check_first_steps(data: PyTree, envs: Shape, many: bool) -> None:
+    """Checks steps from which an example is to be taken, or `init` would blame an example that the user never gave."""
+    if isinstance(getattr(data, "transition", None), Transition) and not isinstance(data, Transition):
+        raise TypeError(
+            f"data: expected a Transition, got {type(data).__name__}. Call add(step.transition, mask=step.mask)."
+        )
+    if not isinstance(data, Transition):
+        return
+    shape = () if isinstance(data.terminated, bool) else getattr(data.terminated, "shape", None)
+    if shape is not None:
+        remedy = "Give the buffer the num_envs of a vector environment, also if that is 1, and none for a single one."
+        check_step_axes("data.terminated", shape, envs, many, f"{remedy} {_ONE_OR_MANY}")
 
 
 def _check_transition(name: str, value: object) -> None:

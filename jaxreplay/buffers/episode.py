@@ -12,7 +12,7 @@ from jaxreplay.base.types import Count, Padding, Shape
 from jaxreplay.base.validation import check_key
 from jaxreplay.buffers import choices
 from jaxreplay.buffers.batch import Batch
-from jaxreplay.buffers.protocol import by_env
+from jaxreplay.buffers.sampling_buffer import by_env
 from jaxreplay.buffers.sequence import SequenceBatch
 from jaxreplay.buffers.stream import StreamBuffer, describe_history
 from jaxreplay.items.rule import Rule

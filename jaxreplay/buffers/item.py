@@ -17,8 +17,9 @@ from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.layout import Layout, for_platform
-from jaxreplay.storage.ring import check_slots
+from jaxreplay.storage.ring import Ring, check_slots
 from jaxreplay.writing import updates
+from jaxreplay.writing.write import Write
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,8 @@ class ItemBuffer(Buffer[Batch]):
     _: dataclasses.KW_ONLY
     sampler: Sampler = Uniform()
     min_size: Count = 1
+
+    _overwrite_takes = ("data",)
 
     def __post_init__(self) -> None:
         self._drop_numpy_scalars()
@@ -91,7 +94,7 @@ class ItemBuffer(Buffer[Batch]):
             (7, 0.5)
         """
         self._check(state)
-        return updates.overwrite_entries(state, ids, data, mask).apply(state)
+        return self._prepare_overwrite(state, ids, mask, data=data).apply(state)
 
     if TYPE_CHECKING:  # the inherited methods, whose batches hold what the state does
 
@@ -110,14 +113,17 @@ class ItemBuffer(Buffer[Batch]):
         def newest(self, state: BufferState[Data], n: int) -> Batch[Data]: ...
         def get_all(self, state: BufferState[Data]) -> Batch[Data]: ...
 
+    def _prepare_overwrite(self, state: BufferState, ids: ArrayLike, mask: ArrayLike | None, *, data: PyTree) -> Write:
+        return updates.overwrite_entries(state, ids, data, mask)
+
     @property
     def _rule(self) -> Rule:
         return Rule(1, 1, "cross")
 
     def _read(self, state: BufferState, chosen: Chosen) -> Batch:
-        assert isinstance(state.store, Entries)
-        return chosen.batch.replace(data=state.store.table.read(chosen.start))
+        return chosen.batch.replace(data=state.store.read(chosen.start))
 
     @compiled
     def _init(self, *, spec: Static, layout: Layout) -> BufferState:
-        return self._state_around(Entries.empty(self.capacity, spec.tree(), layout), layout)
+        store = Entries.empty(Ring.empty(1, self.capacity), spec.tree(), layout, has_time=False)
+        return self._state_around(store, layout)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from typing import Generic
@@ -14,9 +15,11 @@ from jaxreplay.base.indices import validate_ids
 from jaxreplay.base.settings import Scalar, Settings, check_number, compiled, is_concrete
 from jaxreplay.base.types import ArrayLike, AxisName, PyTree
 from jaxreplay.base.validation import check_key
+from jaxreplay.base.warn import warn
 from jaxreplay.buffers import choices
 from jaxreplay.buffers.batch import Batch, NotEnoughData
-from jaxreplay.buffers.protocol import BatchT, Buffer
+from jaxreplay.buffers.protocol import Buffer
+from jaxreplay.buffers.sampling_buffer import BatchT
 from jaxreplay.samplers.integers import word
 from jaxreplay.samplers.strata import shuffled
 from jaxreplay.states.buffer_states import BufferState
@@ -89,6 +92,9 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
         Raises:
             NotEnoughData: If a concrete state that has rows to give holds too little. Under a trace only its rows are
                 not `valid`.
+
+        Warns:
+            UserWarning: If a share above 0 rounds to no row, so that its buffer is never drawn.
         """
         self._check(states)
         *batches, size = choices.batch_shape(batch_size)
@@ -97,6 +103,7 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
         parts = {}
         for i, rows in enumerate(self._rows(size)):
             if not rows:
+                self._warn_if_never_drawn(i, size)
                 continue
             try:
                 shape = (batches[0], rows) if batches else rows
@@ -144,11 +151,22 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
             raise ValueError(f"ids: expected those of this mixture's batch, with a last axis of 2, got {named.shape}.")
         return jnp.asarray(NO_ID - named[..., 0]).astype(jnp.int32)
 
+    @property
+    def _parts(self) -> list[Fraction]:
+        """Each buffer's part of a batch. The shares count as written in decimals, so that 0.1 and 0.3 can tie."""
+        shares = [Fraction(str(share)) for share in self.shares]
+        return [share / sum(shares) for share in shares]
+
+    def _warn_if_never_drawn(self, i: int, size: int) -> None:
+        if part := self._parts[i]:
+            warn(
+                f"shares[{i}]: {self.shares[i]} comes to {float(size * part):.2g} of a batch's {size} rows, which "
+                f"rounds to none, so buffers[{i}] will never be drawn. Raise that share, use batches of "
+                f"{math.ceil(1 / part)} rows or more, or make the share 0."
+            )
+
     def _rows(self, size: int) -> list[int]:
-        shares = [
-            Fraction(str(share)) for share in self.shares
-        ]  # as written, so that 0.1 and 0.3 tie where they should
-        exact = [size * share / sum(shares) for share in shares]
+        exact = [size * part for part in self._parts]
         rounded_up = sorted(range(len(exact)), key=lambda i: -(exact[i] % 1))[: size - sum(map(int, exact))]
         return [int(rows) + (i in rounded_up) for i, rows in enumerate(exact)]
 

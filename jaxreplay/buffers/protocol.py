@@ -1,42 +1,24 @@
-"""The protocol of every buffer that samples."""
+"""The public methods of every buffer that samples."""
 
 import abc
-from typing import Any, Generic
 
 import jax
 import jax.numpy as jnp
-from typing_extensions import TypeVar
 
 from jaxreplay.base.indices import validate_ids
 from jaxreplay.base.settings import (
     Scalar,
-    Settings,
-    Static,
-    check_choice,
-    check_count,
-    check_number,
     check_size,
-    compiled,
-    is_concrete,
 )
-from jaxreplay.base.types import ArrayLike, AxisName, Count, Data, PyTree, Shape
+from jaxreplay.base.types import ArrayLike, AxisName, Count, Data, PyTree
 from jaxreplay.base.validation import check_key
 from jaxreplay.buffers import choices
-from jaxreplay.buffers.batch import Batch
-from jaxreplay.items.offers import Items
-from jaxreplay.items.rule import Rule
-from jaxreplay.samplers.base import Sampler
-from jaxreplay.states.buffer_states import BufferState, FixedSettings
-from jaxreplay.states.checks import check_buffer_state
-from jaxreplay.storage.entries import Entries
-from jaxreplay.storage.layout import Layout
-from jaxreplay.storage.steps import Steps
-from jaxreplay.writing import appends, updates
-
-BatchT = TypeVar("BatchT", bound=Batch, covariant=True, default=Any)
+from jaxreplay.buffers.sampling_buffer import BatchT, SamplingBuffer
+from jaxreplay.states.buffer_states import BufferState
+from jaxreplay.writing import updates
 
 
-class Buffer(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size")):
+class Buffer(SamplingBuffer[BatchT]):
     """The methods that `ItemBuffer`, `TransitionBuffer`, `SequenceBuffer` and `EpisodeBuffer` share.
 
     You add *steps* and sample *items*. An item is what one row of a batch holds: an entry, an n-step transition, a
@@ -49,10 +31,6 @@ class Buffer(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size"))
 
     Use this class in annotations. It is not for subclassing.
     """
-
-    capacity: int
-    sampler: Sampler
-    min_size: Count
 
     @abc.abstractmethod
     def init(self, example: PyTree) -> BufferState:
@@ -95,7 +73,7 @@ class Buffer(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size"))
             1
         """
         self._check(state)
-        return appends.add(state, data, mask, priorities, many=False).apply(state)
+        return self._prepare_add(state, data, mask, priorities, many=False).apply(state)
 
     def extend(
         self,
@@ -122,7 +100,7 @@ class Buffer(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size"))
             (3, False)
         """
         self._check(state)
-        return appends.add(state, data, mask, priorities, many=True).apply(state)
+        return self._prepare_add(state, data, mask, priorities, many=True).apply(state)
 
     def sample(
         self,
@@ -293,87 +271,4 @@ class Buffer(Settings, abc.ABC, Generic[BatchT], leaves=("sampler", "min_size"))
         true, and none is offered as a whole episode without its start.
         """
         self._check(state)
-        return appends.clear().apply(state)
-
-    @property
-    @abc.abstractmethod
-    def _rule(self) -> Rule:
-        """Which items the steps make."""
-
-    @abc.abstractmethod
-    def _init(self, *, spec: Static, layout: Layout) -> BufferState:
-        """An empty state for checked data."""
-
-    @abc.abstractmethod
-    def _read(self, state: BufferState, chosen: choices.Chosen) -> BatchT:
-        """The batch with the chosen items' data, and whatever else it has."""
-
-    # A compiled method takes the buffer as a pytree, so it compiles once for all values of traceable settings.
-
-    @compiled
-    def _sample(
-        self,
-        state: BufferState,
-        key: jax.Array,
-        beta: Scalar | None,
-        recent: Count | None,
-        *,
-        shape: Shape,
-        replace: bool,
-        axis_name: AxisName,
-    ) -> BatchT:
-        beta = self.sampler._beta(beta)
-        chosen = choices.draw(
-            state, key, shape, min_size=self.min_size, beta=beta, replace=replace, recent=recent, axis_name=axis_name
-        )
-        return self._read(state, chosen)
-
-    @compiled
-    def _get(self, state: BufferState, ids: jax.Array) -> BatchT:
-        return self._read(state, choices.look_up(state, state.offered.find(ids), self.sampler._beta(None)))
-
-    @compiled
-    def _newest(self, state: BufferState, *, n: int) -> BatchT:
-        items = by_env(state, state.offered.keeping(n).first(n))
-        return self._read(state, choices.look_up(state, items, self.sampler._beta(None)))
-
-    def _state_around(self, store: Entries | Steps, layout: Layout) -> BufferState:
-        items = Items.empty(self._rule, store.ring, layout)
-        sampler = self.sampler._init(items.ring(store.ring), self._rule.most_pending)
-        return BufferState(store, self._fixed_settings, items, sampler)
-
-    @property
-    def _fixed_settings(self) -> FixedSettings:
-        sampler = ("sampler", type(self.sampler).__name__), *self.sampler._fixed()
-        return ("buffer", type(self).__name__), *self._fixed(), *sampler
-
-    def _check(self, state: BufferState) -> None:
-        check_buffer_state(state, BufferState, self)
-        self.sampler._check_state(state.sampler)
-
-    def _check_draw(
-        self, batch_size: int | tuple[int, int], beta: Scalar | None, replace: bool, recent: Count | None
-    ) -> Shape:
-        """Checks the options of `sample`, and gives the batch's shape."""
-        shape = choices.batch_shape(batch_size)
-        check_choice("replace", replace, (True, False))
-        self.sampler._check_options(replace, recent)
-        if beta is not None:
-            check_number("beta", beta, 0, ends="[)")
-        return shape
-
-    def _check_sampling(self, most_offered: int) -> None:
-        """Checks the settings that all buffers share, given how many items the capacity can hold."""
-        check_count("min_size", self.min_size)
-        if not isinstance(self.sampler, Sampler):
-            raise TypeError(f"sampler: expected Uniform() or Prioritized(...), got {self.sampler!r}.")
-        if is_concrete(self.min_size) and int(self.min_size) > most_offered:
-            raise ValueError(
-                f"min_size: expected at most {most_offered}, the items that this capacity can hold, got "
-                f"{self.min_size}. The buffer could never be sampled."
-            )
-
-
-def by_env(state: BufferState, rows: PyTree) -> PyTree:
-    """Drops the second axis of `[n, E]` leaves for a buffer without `num_envs`."""
-    return rows if state.env_shape else jax.tree.map(lambda leaf: leaf[:, 0], rows)
+        return self._prepare_clear().apply(state)

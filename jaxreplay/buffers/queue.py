@@ -7,22 +7,23 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.ordering import read_first
-from jaxreplay.base.settings import Settings, Static, check_size, compiled, is_concrete
+from jaxreplay.base.settings import Static, check_size, compiled, is_concrete
 from jaxreplay.base.types import ArrayLike, Data, DictKey, Example, Leaf, PyTree
 from jaxreplay.base.validation import entry_spec
+from jaxreplay.buffers.any_buffer import AnyBuffer
 from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.buffers.choices import assemble
 from jaxreplay.samplers.uniform import ALIKE
-from jaxreplay.states.buffer_states import FixedSettings, QueueState
-from jaxreplay.states.checks import check_buffer_state
+from jaxreplay.states.buffer_states import QueueState
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.layout import Layout, for_platform
-from jaxreplay.storage.ring import Place, check_slots
+from jaxreplay.storage.ring import Place, Ring, check_slots
 from jaxreplay.writing import queues
+from jaxreplay.writing.write import Write
 
 
 @dataclasses.dataclass(frozen=True)
-class Queue(Settings):
+class Queue(AnyBuffer):
     """Holds entries of any pytree, first in and first out, as between IMPALA's actors and its learner.
 
     It never overwrites. Adding more than there is `room` for raises `ValueError` and adds nothing, if the state and the
@@ -41,6 +42,8 @@ class Queue(Settings):
     """
 
     capacity: int
+
+    _state_type = QueueState
 
     def __post_init__(self) -> None:
         self._drop_numpy_scalars()
@@ -72,7 +75,7 @@ class Queue(Settings):
             mask: Bools `[*B]`, false for the entries to leave out.
         """
         self._check(state)
-        return queues.add(state, data, mask).apply(state)
+        return self._prepare_add(state, data, mask, None, many=False).apply(state)
 
     def extend(self, state: QueueState[Data], data: PyTree, *, mask: ArrayLike | None = None) -> QueueState[Data]:
         """Does the same as `add`, with the same shapes."""
@@ -113,14 +116,19 @@ class Queue(Settings):
     def clear(self, state: QueueState[Data]) -> QueueState[Data]:
         """Returns the state emptied, without rewriting the stored data."""
         self._check(state)
-        return queues.clear().apply(state)
+        return self._prepare_clear().apply(state)
 
-    @property
-    def _fixed_settings(self) -> FixedSettings:
-        return ("buffer", type(self).__name__), *self._fixed()
+    def _prepare_add(
+        self, state: QueueState, data: PyTree, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool
+    ) -> Write:
+        self._refuse_priorities(priorities)
+        return queues.add(state, data, mask)
+
+    def _prepare_clear(self) -> Write:
+        return queues.clear()
 
     def _init(self, *, spec: Static, layout: Layout) -> QueueState:
-        store = Entries.empty(self.capacity, spec.tree(), layout)
+        store = Entries.empty(Ring.empty(1, self.capacity), spec.tree(), layout, has_time=False)
         return QueueState(store, self._fixed_settings, jnp.zeros((), jnp.int32))
 
     def _check_take(self, state: QueueState, n: int) -> None:
@@ -130,9 +138,6 @@ class Queue(Settings):
         if is_concrete(state) and is_concrete(size := state.count_items()) and int(size) < n:
             raise NotEnoughData(f"The queue holds {size} entries and take needs {n}. Add more, or ask size first.")
 
-    def _check(self, state: QueueState) -> None:
-        check_buffer_state(state, QueueState, self)
-
 
 @compiled
 def take_oldest(state: QueueState, *, n: int) -> tuple[QueueState, Batch]:
@@ -140,7 +145,8 @@ def take_oldest(state: QueueState, *, n: int) -> tuple[QueueState, Batch]:
     rows = ring.shift(ring.oldest, jnp.arange(n, dtype=jnp.int32))
     place = Place(rows, jnp.zeros_like(rows[:1]), jnp.broadcast_to(enough, rows.shape))
 
-    # An add often follows, into the room that this makes. It needs the count, and so comes after the read.
+    # An add often follows, and overwrites these very rows. That add needs the count, so making the count wait for
+    # the read tells XLA their order, and it need not copy the table.
     data, count = read_first(lambda _: state.store.table.read(place), ring.count, state)
     store = state.store.replace(ring=ring.replace(count=jnp.where(enough, count - n, count)))
     return state.replace(store=store), assemble(ring, ALIKE.chances(ring, place), 1.0).replace(data=data)

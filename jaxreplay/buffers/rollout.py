@@ -7,22 +7,23 @@ from typing import overload
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.settings import Settings, Static, check_size, compiled, env_shape
+from jaxreplay.base.settings import Static, check_size, compiled
 from jaxreplay.base.types import ArrayLike, Data, DictKey, Example, Leaf, PyTree
 from jaxreplay.base.validation import spec_of
+from jaxreplay.buffers.any_buffer import AnyBuffer
 from jaxreplay.buffers.batch import Batch
 from jaxreplay.buffers.choices import assemble
 from jaxreplay.samplers.uniform import ALIKE
-from jaxreplay.states.buffer_states import FixedSettings, RolloutState
-from jaxreplay.states.checks import check_buffer_state
+from jaxreplay.states.buffer_states import RolloutState
 from jaxreplay.storage.cells import Cells
 from jaxreplay.storage.layout import Layout, for_platform
 from jaxreplay.storage.ring import Place, check_slots
 from jaxreplay.writing import rollouts
+from jaxreplay.writing.write import Write
 
 
 @dataclasses.dataclass(frozen=True)
-class RolloutBuffer(Settings):
+class RolloutBuffer(AnyBuffer):
     """Collects one rollout for an on-policy agent such as PPO, to be read whole and then cleared.
 
     It is a grid of `num_steps` *cells* for each environment, and each cell holds one step of any pytree. It never
@@ -45,6 +46,8 @@ class RolloutBuffer(Settings):
     num_steps: int
     _: dataclasses.KW_ONLY
     num_envs: int | None = None
+
+    _state_type = RolloutState
 
     def __post_init__(self) -> None:
         self._drop_numpy_scalars()
@@ -75,7 +78,7 @@ class RolloutBuffer(Settings):
             mask: Bools `[num_envs]`, or a scalar without `num_envs`, false for an environment that did not step.
         """
         self._check(state)
-        return rollouts.add(state, data, mask).apply(state)
+        return self._prepare_add(state, data, mask, None, many=False).apply(state)
 
     def add_at(
         self, state: RolloutState[Data], data: PyTree, step: ArrayLike, env: ArrayLike | None = None
@@ -120,21 +123,23 @@ class RolloutBuffer(Settings):
     def clear(self, state: RolloutState[Data]) -> RolloutState[Data]:
         """Returns the state emptied, without rewriting the stored data."""
         self._check(state)
-        return rollouts.clear().apply(state)
+        return self._prepare_clear().apply(state)
 
     @property
     def _envs(self) -> int:
-        return math.prod(env_shape(self.num_envs))
+        return math.prod(self._env_shape)
 
-    @property
-    def _fixed_settings(self) -> FixedSettings:
-        return ("buffer", type(self).__name__), *self._fixed()
+    def _prepare_add(
+        self, state: RolloutState, data: PyTree, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool
+    ) -> Write:
+        self._refuse_priorities(priorities)
+        return rollouts.add(state, data, mask)
+
+    def _prepare_clear(self) -> Write:
+        return rollouts.clear()
 
     def _init(self, *, spec: Static, layout: Layout) -> RolloutState:
         return RolloutState(Cells.empty(self._envs, self.num_steps, spec.tree(), layout), self._fixed_settings)
-
-    def _check(self, state: RolloutState) -> None:
-        check_buffer_state(state, RolloutState, self)
 
 
 @compiled

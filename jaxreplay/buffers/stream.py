@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.indices import validate_ids, validate_offsets
-from jaxreplay.base.settings import Scalar, Static, check_choice, check_size, compiled, env_shape
-from jaxreplay.base.step import Transition, step_spec
+from jaxreplay.base.settings import Scalar, Static, check_choice, check_size, compiled, is_concrete
+from jaxreplay.base.step import Transition, check_first_steps, step_spec
 from jaxreplay.base.types import ArrayLike, Data, Padding, PyTree
 from jaxreplay.base.validation import check_key
+from jaxreplay.base.warn import warn
 from jaxreplay.buffers import choices, goals
 from jaxreplay.buffers.batch import Batch
 from jaxreplay.buffers.goals import Goals, Strategy, Tail
-from jaxreplay.buffers.protocol import BatchT, Buffer, by_env
+from jaxreplay.buffers.protocol import Buffer
+from jaxreplay.buffers.sampling_buffer import BatchT, by_env
 from jaxreplay.reading.around import Extent, extent
 from jaxreplay.reading.stacks import Stacking, read_steps
 from jaxreplay.reading.windows import Window, read_window
@@ -24,6 +26,7 @@ from jaxreplay.storage.observations import Frames, Pairs
 from jaxreplay.storage.ring import Place, Ring, check_slots
 from jaxreplay.storage.steps import Steps
 from jaxreplay.writing import appends, updates
+from jaxreplay.writing.write import Write
 
 
 class StreamBuffer(Buffer[BatchT], free=("frame_padding",)):
@@ -34,6 +37,8 @@ class StreamBuffer(Buffer[BatchT], free=("frame_padding",)):
     frame_padding: Padding
     compact: bool
 
+    _overwrite_takes = "offsets", "action", "reward", "extras"
+
     def init(self, example: Transition) -> BufferState[Transition]:
         """Makes an empty state, with room for `capacity` steps like `example`.
 
@@ -41,8 +46,18 @@ class StreamBuffer(Buffer[BatchT], free=("frame_padding",)):
             example: One `Transition` of one environment, without batch axes, so its flags are scalars. With
                 `frame_stack`, its observations are single frames. Only the shapes and dtypes are used, so its leaves
                 may be `jax.ShapeDtypeStruct`s, as from an environment adapter's `example`.
+
+        Warns:
+            UserWarning: If the reward is one number with an axis of size 1, which a target would broadcast.
         """
-        return self._init(spec=Static.of(step_spec(example)), layout=for_platform())
+        spec = step_spec(example)
+        if spec.reward.shape and spec.reward.size == 1:
+            warn(
+                f"reward: each step has one number of shape {spec.reward.shape}, so a batch's rewards keep that axis. "
+                "reward + discount * value then broadcasts to [batch_size, batch_size] without an error. Give each "
+                "step a reward of shape (), as with reward.squeeze(-1)."
+            )
+        return self._init(spec=Static.of(spec), layout=for_platform())
 
     def history(self, state: BufferState) -> Batch[Transition]:
         """Reads every stored step as it was added, oldest first, unfinished episodes included.
@@ -225,8 +240,17 @@ class StreamBuffer(Buffer[BatchT], free=("frame_padding",)):
             [1.0, 5.0, 1.0, 1.0]
         """
         self._check(state)
-        write = updates.overwrite_steps(state, ids, offsets, mask, action=action, reward=reward, extras=extras)
+        write = self._prepare_overwrite(state, ids, mask, offsets=offsets, action=action, reward=reward, extras=extras)
         return write.apply(state)
+
+    def _prepare_overwrite(
+        self, state: BufferState, ids: ArrayLike, mask: ArrayLike | None, *, offsets: PyTree, **fields: PyTree
+    ) -> Write:
+        return updates.overwrite_steps(state, ids, offsets, mask, **fields)
+
+    def _example_in(self, data: PyTree, *, many: bool) -> PyTree:
+        check_first_steps(data, self._env_shape, many)
+        return super()._example_in(data, many=many)
 
     @property
     def _stacking(self) -> Stacking:
@@ -235,7 +259,7 @@ class StreamBuffer(Buffer[BatchT], free=("frame_padding",)):
     @property
     def _grid(self) -> tuple[int, int]:
         """The number of environments, and the capacity of each."""
-        envs = math.prod(env_shape(self.num_envs))
+        envs = math.prod(self._env_shape)
         return envs, -(-self.capacity // envs)
 
     @compiled
@@ -262,6 +286,14 @@ class StreamBuffer(Buffer[BatchT], free=("frame_padding",)):
                 f"Raise capacity to {needed * envs} or more."
             )
         self._check_sampling(self._rule.most_offered(rows) * envs)
+        # One endless episode makes the items that "cross" does. For whole episodes, it counts those of `max_length`.
+        lasting = self._rule._replace(boundary="cross").most_offered(rows) * envs
+        if is_concrete(self.min_size) and int(self.min_size) > lasting:
+            warn(
+                f"min_size: {self.min_size} is more than the {lasting} items that capacity={self.capacity} offers "
+                f"while episodes are long, with {length_name}={length}. Sampling may then never start, or may "
+                f"stop again. Lower min_size, which counts items, to {lasting} or less, or raise capacity."
+            )
 
 
 def describe_history(state: BufferState, step: Place, item: Place) -> Batch[Transition]:

@@ -13,7 +13,7 @@ from jaxreplay.base.types import PyTree
 from jaxreplay.checkpoint.file_format import Json, describe_state
 from jaxreplay.checkpoint.leaves import type_of
 from jaxreplay.states.buffer_states import State
-from jaxreplay.states.checks import instead_of
+from jaxreplay.states.compatibility import instead_of
 
 
 def check(manifest: Json, in_states: Collection[str], like: dict[str, PyTree]) -> None:

@@ -142,7 +142,7 @@ def steps_of(buffer: StreamBuffer, state: BufferState) -> Transition:
         chunk = held.read(held.stream[span], held.rank[span])
         for column, rows in zip(jax.tree.leaves(steps), jax.tree.leaves(chunk), strict=True):
             column[span] = rows
-    return steps.replace(truncated=steps.truncated | (held.is_newest & ~steps.terminated))
+    return steps.replace(truncated=steps.truncated | held.is_cut_off)
 
 
 def _deal(steps: Transition, envs: int, compact: bool) -> tuple[Deal, int]:

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.base.node import Node, static
-from jaxreplay.base.settings import Scalar, check_count, compiled, env_shape
-from jaxreplay.base.step import Transition
+from jaxreplay.base.settings import Scalar, check_count, compiled
 from jaxreplay.base.types import Count, PyTree, Shape
-from jaxreplay.base.validation import check_key, spec_of
+from jaxreplay.base.validation import check_key
 from jaxreplay.buffers.queue import take_oldest
 from jaxreplay.host.in_place_state import Call
 from jaxreplay.states.buffer_states import BufferState, QueueState, State
@@ -34,12 +33,12 @@ class Key(Node):
 
     @compiled
     def split(self) -> tuple["Key", jax.Array]:
-        """Its successor, and a key to use."""
+        """The key to keep for next time, and one to use now."""
         following, key = jax.random.split(self.typed())
         return self.replace(data=jax.random.key_data(following)), key
 
 
-class Flat(Node):
+class FlatBuffer(Node):
     """A buffer as its traceable settings, which are quicker to pass than the buffer."""
 
     leaves: list[PyTree]
@@ -50,9 +49,10 @@ class Flat(Node):
 
 
 def sample(shape: Shape, replace: bool) -> Call:
-    """Takes a `Key`, a `Flat` and `draw_options`. Gives the next `Key`, the batch and the spare items.
+    """Takes a `Key`, a `FlatBuffer` and `draw_options`. Gives the next `Key`, the batch and a count of spare items.
 
-    Those are -1 if there was too little, and 0 if an update of priorities could take every item's mass away.
+    That count says how many more items there are than `min_size`, or is -1 if there was too little to draw. With
+    `epsilon=0` it is at most 0, since an update of priorities could leave no item that can be drawn.
     """
     return Call(_draw, (shape, replace))
 
@@ -63,6 +63,7 @@ def sample_steps(shape: Shape) -> Call:
 
 
 def draw_options(beta: Scalar | None, recent: Count | None) -> PyTree:
+    """Both in fixed dtypes, so that one program serves all their values. `beta` has been checked."""
     if recent is not None:
         check_count("recent", recent)
     pairs = (beta, np.float32), (recent, np.int32)
@@ -74,49 +75,14 @@ def take(n: int) -> Call:
 
 
 def ask(method: str) -> Call:
-    """Takes a `Flat`, and gives what a method of its buffer says of the state."""
+    """Takes a `FlatBuffer`, and gives what a method of its buffer says of the state."""
     return Call(_ask, (method,))
-
-
-def check_first_steps(data: PyTree, num_envs: int | None, many: bool) -> None:
-    """Catches what `init` would blame on an example that the caller never gave."""
-    if isinstance(getattr(data, "transition", None), Transition) and not isinstance(data, Transition):
-        raise TypeError(
-            f"data: expected a Transition, got {type(data).__name__}. Call add(step.transition, mask=step.mask)."
-        )
-    if not isinstance(data, Transition):
-        return
-    shape = () if isinstance(data.terminated, bool) else getattr(data.terminated, "shape", None)
-    axes = ["T"] * many + [str(n) for n in env_shape(num_envs)]
-    if shape is not None and len(shape) != len(axes):
-        raise ValueError(
-            f"data.terminated: expected shape [{', '.join(axes)}] for num_envs={num_envs}, got shape {shape}. "
-            "Give the buffer the num_envs of a vector environment, also if that is 1, and none for a single one. "
-            "add takes one step of each environment, and extend many along a leading time axis."
-        )
-
-
-def example_from(data: PyTree, leading_axes: int) -> PyTree:
-    """The shapes and dtypes of one step of a first write."""
-    spec = spec_of("data", data)
-    if leading_axes and type(data) is list:
-        raise TypeError(
-            "data: a list is one pytree here, not a list of steps. Stack the steps along a leading axis, "
-            "or call init(example) first if each step is a list."
-        )
-    for path, leaf in jax.tree_util.tree_leaves_with_path(spec):
-        if leaf.ndim < leading_axes:
-            raise ValueError(
-                f"data{jax.tree_util.keystr(path)}: expected {leading_axes} leading axes for time and "
-                f"environments, got shape {leaf.shape}. Stack every leaf alike."
-            )
-    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[leading_axes:], leaf.dtype), spec)
 
 
 def _draw(
     state: BufferState,
     key: Key,
-    flat: Flat,
+    flat: FlatBuffer,
     beta: Scalar | None,
     recent: Count | None,
     shape: Shape,
@@ -138,5 +104,5 @@ def _take(state: QueueState, n: int) -> PyTree:
     return take_oldest(state, n=n)
 
 
-def _ask(state: State, flat: Flat, method: str) -> PyTree:
+def _ask(state: State, flat: FlatBuffer, method: str) -> PyTree:
     return getattr(flat.buffer(), method)(state)

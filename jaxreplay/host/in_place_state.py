@@ -16,7 +16,7 @@ from jaxreplay.host.validated_shapes import ValidatedShapes
 from jaxreplay.states.buffer_states import State
 from jaxreplay.writing.write import Append, Write
 
-_MOST_FUSED = 8  # rows that go in with another call. More go first, since each size compiles that call again
+_MOST_FUSED = 8  # so many waiting rows share a program with a call. Each further size would compile the call again
 
 
 class Call(NamedTuple):
@@ -28,13 +28,13 @@ class Call(NamedTuple):
 
 
 class Supply:
-    """Until when a draw is sure to find enough, so that it need not wait for the device to say so."""
+    """For how many more steps a draw is sure to find enough items. Until then it need not wait for the device."""
 
     def __init__(self) -> None:
         self._until = -1
 
     def note(self, steps: int, spare: int) -> None:
-        """After `steps`, there were `spare` items more than a draw needs. A step withdraws at most two."""
+        """After `steps` steps there were `spare` more items than a draw needs. Each later one evicts at most two."""
         self._until = steps + spare // 2 - 1
 
     def lasts(self, steps: int) -> bool:
@@ -42,14 +42,17 @@ class Supply:
 
 
 class InPlaceState:
-    """No exception at any moment loses the state or half applies a write. Callers take turns by a lock of their own.
+    """A state that no exception at any moment can lose, or leave with half a write.
 
-    The state is held as a flat list, since JAX takes longer to rebuild its nodes than to run a small step.
+    Threads take turns by a lock of the caller's. A signal handler may call `state` between any two lines here, which
+    sends the waiting rows to the device and donates the arrays. So only a shielded step hands either to a program.
+
+    The state is kept as a flat list, since JAX takes longer to rebuild its nodes than to run a small step.
 
     Attributes:
         like: The state's structure, with no arrays.
-        steps: At least as many as have been appended here.
-        supply: To be replaced when items go other than by an append, or a draw needs more of them.
+        steps: How many steps have been appended here, masked ones included.
+        supply: Replace it if items go other than by an append, or if `min_size` changes.
     """
 
     def __init__(self, state: State, again: Callable[[], State] | None = None) -> None:
@@ -58,10 +61,11 @@ class InPlaceState:
         self.like: Any = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state)
         self._again, self._shield, self._stage = again, Shield(), Stage(Packing.of(state))
         self.steps, self.supply, self._validated = 0, Supply(), ValidatedShapes(self._stage.packing)
-        self._x64 = is_x64()  # a write that waits may outlast a `with` block that set it
+        self._x64 = is_x64()  # rows may still be waiting when the `with` block that turned it on has ended
         self._append: Callable[..., State] | None = None
         self._programs: dict[Hashable, tuple[Callable[..., Any], int]] = {}
-        # A state that is committed to no device follows a write's arguments, and then needs other programs.
+        # A state that is committed to no device moves to wherever a write's arguments are, and then needs other
+        # programs. `_places` numbers the shardings that its arrays have had, and `_where` is the present number.
         self._where, self._places = 0, {tuple(array.sharding for array in self._arrays): 0}
 
     def state(self) -> Any:
@@ -74,9 +78,9 @@ class InPlaceState:
         return bool(self._arrays[0].committed)
 
     def __repr__(self) -> str:
-        self._shield.settle()
-        is_gone = self._arrays and self._arrays[0].is_deleted()
-        return repr(jax.tree.unflatten(self._structure, self._arrays) if is_gone else self.state())
+        with contextlib.suppress(Exception):  # the user may have donated the state, which then prints as such
+            self._flush(0)
+        return repr(jax.tree.unflatten(self._structure, self._arrays) if self._arrays else self.like)
 
     def release_if_empty(self) -> bool:
         """Frees a state that was never written, until a call needs it. Tells whether there is nothing to lose."""
@@ -86,14 +90,14 @@ class InPlaceState:
         return not self._arrays or self._arrays[0].is_deleted()
 
     def stage(self, write: Append, given: PyTree = None) -> None:
-        """Stages an append. With the arguments that it was made from, the next call like it may `repeat`."""
+        """Lets an append wait. With the arguments that were `given`, later ones like them skip the validator."""
         rows, self._append = self._stage.packing.pack(write), write.function
         if given is not None and write.arguments[1].size == self._stage.packing.envs:
             self._validated.remember(given, write, rows)
         self._put(rows)
 
     def stage_if_validated(self, given: PyTree) -> bool:
-        """Stages a step like one that `stage` had, unless it needs the validator."""
+        """Lets one step wait if the validator has passed another like it, and tells whether it did."""
         if (row := self._validated.pack(given)) is not None:
             self._put(row)
         return row is not None
@@ -103,7 +107,7 @@ class InPlaceState:
         self.run(_APPLY, write)
 
     def run(self, call: Call, *arguments: PyTree) -> Any:
-        """The call's result, after the appends that wait: with a few of them, in one dispatch."""
+        """The result of a call that comes after the appends that wait. If those are few, one program does both."""
         self._flush(_MOST_FUSED)
         return self._dispatch(call, arguments)
 
@@ -115,6 +119,7 @@ class InPlaceState:
             self._flush(0)
 
     def _wake(self) -> None:
+        """Finishes an interrupted step, allocates a released state again, and refuses one that the user donated."""
         self._shield.settle()
         if not self._arrays and self._again is not None:
             with jax.ensure_compile_time_eval() if is_tracing() else contextlib.nullcontext():
@@ -151,25 +156,33 @@ class InPlaceState:
     def _compile(
         self, call: Call, size: int, leaves: list[PyTree], structure: Any, writes: bool
     ) -> tuple[Callable[..., Any], int]:
-        """A program, and `_where` after it. Out here, compiling can be interrupted and sees the caller's settings."""
+        """Returns a program, and what `_where` will be after it has run.
+
+        This is done before the shielded step, so that it can be interrupted and sees the caller's JAX settings.
+        """
         plan = _Plan(self._structure, structure, call, self._stage.packing, self._append if size else None)
-        rows, jitted = self._stage.oldest(size) if size else None, _donating if writes else _reading
+        arrays = [
+            jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding if x.committed else None) for x in self._arrays
+        ]
+        rows, jitted = self._stage.spec(size) if size else None, _donating if writes else _reading
         with _unwatched(), enable_x64(self._x64 or is_x64()):
-            program = jitted.lower(self._arrays, rows, leaves, plan=plan).compile()
+            program = jitted.lower(arrays, rows, leaves, plan=plan).compile()
         shardings = tuple(program.output_shardings[0] or ())
         return program, self._places.setdefault(shardings, len(self._places))
 
 
 @contextlib.contextmanager
 def _unwatched() -> Iterator[None]:
-    """JAX's check for NaN raises after the state was donated, and from a later call than the one that gave it."""
+    """Turns off JAX's checks for NaN and infinity. They would raise after the state was donated, and so lose it."""
     with jax.debug_nans(False), jax.debug_infs(False):
         yield
 
 
 class _Plan(NamedTuple):
-    state: Any  # its structure
-    arguments: Any  # theirs
+    """The static argument of `_program`."""
+
+    state: Any  # the state's structure
+    arguments: Any  # the structure of the call's arguments
     call: Call
     packing: Packing
     append: Callable[..., State] | None

@@ -52,7 +52,10 @@ class _Step:
 
 
 class _Helper:
-    """It uses only queues that are written in C. An interrupt can leave a `Future` or a `Condition` locked."""
+    """The thread that runs the main thread's steps.
+
+    They talk only through queues that are written in C, since an interrupt can leave a `Future` or `Condition` locked.
+    """
 
     def __init__(self) -> None:
         self._steps: queue.SimpleQueue[tuple[_Step, queue.SimpleQueue[None]]] = queue.SimpleQueue()

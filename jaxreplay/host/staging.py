@@ -69,21 +69,26 @@ class Stage:
     def __init__(self, packing: Packing) -> None:
         self.packing, self.row_bytes = packing, packing.row_bytes
         self.sizes = [size for size in _SIZES if size == 1 or size * self.row_bytes <= _MOST_BYTES]
-        # Each entry has the count of all bytes ever staged up to its end, so that one `append` records a call.
-        self._entries: collections.deque[tuple[bytearray | memoryview, int]] = collections.deque()
-        self._gone = 0
+        # Each entry has rows, and the count of all bytes ever staged up to their end, so one `append` records a call.
+        # There is always an entry, since a signal handler may send all rows off while these methods read the last.
+        self._entries: collections.deque[tuple[bytearray | memoryview, int]] = collections.deque([(bytearray(), 0)])
+        self._gone = 0  # how many of those bytes have been sent
 
     def __len__(self) -> int:
-        return (self._entries[-1][1] - self._gone) // self.row_bytes if self._entries else 0
+        return (self._entries[-1][1] - self._gone) // self.row_bytes
 
     def put(self, rows: bytearray | memoryview) -> None:
         if rows:
-            self._entries.append((rows, (self._entries[-1][1] if self._entries else self._gone) + len(rows)))
+            self._entries.append((rows, self._entries[-1][1] + len(rows)))
 
     def next_size(self) -> int:
         """The least size that takes all rows, or else the largest. It is 0 without any."""
         rows = len(self)
         return rows if rows < 2 else next((size for size in self.sizes if size >= rows), self.sizes[-1])
+
+    def spec(self, size: int) -> jax.ShapeDtypeStruct:
+        """The shape and dtype of `oldest(size)`."""
+        return jax.ShapeDtypeStruct((size, self.row_bytes // _WORD.itemsize), _WORD)
 
     def oldest(self, size: int) -> HostArray:
         """The words of `size` rows, padded with masked ones. They stay until `drop`."""
@@ -96,7 +101,9 @@ class Stage:
 
     def drop(self, size: int) -> None:
         self._gone += min(size, len(self)) * self.row_bytes
-        while self._entries and self._entries[0][1] <= self._gone:
+        if not len(self):
+            self._entries.append((bytearray(), self._gone))
+        while len(self._entries) > 1 and self._entries[0][1] <= self._gone:
             self._entries.popleft()
 
 

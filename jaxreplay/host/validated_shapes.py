@@ -25,7 +25,7 @@ class _Leaf(NamedTuple):
 
 
 class ValidatedShapes:
-    """For one store, whose checks do not depend on what it holds."""
+    """The kinds of call that have passed, for one store whose checks do not depend on what it holds."""
 
     def __init__(self, packing: Packing) -> None:
         self._spans = [slice(start, start + size) for start, size in zip(packing.starts, packing.sizes, strict=True)]
@@ -39,7 +39,7 @@ class ValidatedShapes:
         stored = zip(jax.tree_util.tree_leaves_with_path(write.complete()), self._spans, strict=True)
         by_path, leaves = {path: (span, leaf.dtype) for (path, leaf), span in stored}, []
         for path, leaf in jax.tree_util.tree_leaves_with_path(arguments):
-            # A list stands for one array, a subclass may have a mask, and a key is no NumPy array.
+            # These always need the validator: a list that stands for one array, a masked array, and a PRNG key.
             if path not in by_path or isinstance(leaf, np.ma.MaskedArray) or is_key(by_path[path][1]):
                 return
             (span, dtype), given = by_path[path], np.asarray(leaf).dtype

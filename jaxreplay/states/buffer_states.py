@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.base.node import Node, describe, is_donated, static
+from jaxreplay.base.node import Node, describe, is_donated, is_like_array, static
 from jaxreplay.base.settings import compiled, env_shape, is_concrete
 from jaxreplay.base.types import Data, PyTree, Shape
 from jaxreplay.items.offers import Items
@@ -16,6 +16,7 @@ from jaxreplay.storage.cells import Cells
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.ring import Place, Ring
 from jaxreplay.storage.steps import Steps
+from jaxreplay.storage.store import RingStore, Store
 
 FixedSettings = tuple[tuple[str, Any], ...]  # the buffer's name, then each setting that a state depends on
 
@@ -23,7 +24,7 @@ FixedSettings = tuple[tuple[str, Any], ...]  # the buffer's name, then each sett
 class State(Node, abc.ABC):
     """What the state of any buffer has."""
 
-    store: Entries | Steps | Cells
+    store: Store
     settings: FixedSettings = static()  # those of the buffer that made it
 
     @property
@@ -38,7 +39,7 @@ class State(Node, abc.ABC):
 
     @abc.abstractmethod
     def count_items(self) -> jax.Array:
-        """Also for a batch of states."""
+        """How many items it holds, or how many each of a batch of states holds."""
 
     def records(self) -> dict[str, PyTree]:
         """All but the user's data, by name and in logical order: a few bytes a step."""
@@ -48,13 +49,16 @@ class State(Node, abc.ABC):
         """The inverse of `records`. It reads no leaf of this state, which only gives the structure."""
         return self.replace(store=self.store.with_records(records))
 
-    def __repr__(self) -> str:
+    def _describe(self) -> str:
         name, (setting, room), leaves = self.settings[0][1], self.settings[1], jax.tree.leaves(self)
-        if not all(hasattr(leaf, "dtype") for leaf in leaves):
+        if not leaves or not all(map(is_like_array, leaves)):
             return f"{type(self).__name__}({name}, placeholders)"
         size = "size=?"
         # A process cannot read the counts on another's devices.
-        readable = is_concrete(self) and all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves)
+        readable = is_concrete(self) and all(
+            leaf.is_fully_addressable if isinstance(leaf, jax.Array) else isinstance(leaf, np.ndarray | np.generic)
+            for leaf in leaves
+        )
         if is_donated(self):
             size = "donated"
         elif readable and is_concrete(sizes := self.count_items()):
@@ -69,7 +73,7 @@ class BufferState(Generic[Data], State):
     annotation, `BufferState[Step]` holds data in a `Step`.
     """
 
-    store: Entries | Steps
+    store: RingStore
     items: Items
     sampler: SamplerState
 

@@ -5,18 +5,18 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.node import Node
 from jaxreplay.base.numerics import count_true, saturating_add
 from jaxreplay.base.scatters import scatter
 from jaxreplay.base.types import PyTree
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.ring import Place, Ring
+from jaxreplay.storage.store import Store
 from jaxreplay.storage.table import OrderedTable, Table
 
 _COUNTERS = "count", "next_step", "dropped"
 
 
-class Cells(Node):
+class Cells(Store):
     table: Table
     written: Table  # one flag for each cell
     count: jax.Array  # [E], written cells

@@ -1,18 +1,22 @@
 """The store of the stream buffers: each environment's steps in order, and where each stands in its episode."""
 
 import operator
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from jaxreplay.base.node import Node, static
+from jaxreplay.base.node import static
 from jaxreplay.base.numerics import saturating_add, steps_since_end
-from jaxreplay.base.step import Transition
-from jaxreplay.base.types import PyTree
+from jaxreplay.base.settings import is_concrete, is_tracing
+from jaxreplay.base.step import Transition, validate_steps
+from jaxreplay.base.types import ArrayLike, PyTree, Shape
+from jaxreplay.base.validation import validate_mask
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.observations import Frames, Pairs
 from jaxreplay.storage.ring import MOST_SLOTS, Place, Ring
+from jaxreplay.storage.store import EpisodeMarks, RingStore
 from jaxreplay.storage.table import OrderedTable, Table
 
 _TRUNCATED, _TERMINATED, _FLAG_BITS = 1, 2, 2
@@ -31,11 +35,15 @@ class Mark(NamedTuple):
         return cls((word >> _FLAG_BITS).astype(jnp.int32), word & _TERMINATED > 0, word & _TRUNCATED > 0)
 
 
-class Steps(Node):
-    """With a `limit`, an episode is *split* after every so many steps. Positions run on through a split.
+class Steps(RingStore):
+    """Each environment's `Transition`s, with a `Mark` for each.
 
-    A mark's position has enough bits to reach across the ring, which is as far as any read looks. Beyond
-    them it stands still, but for its remainder by the limit.
+    If there is a `limit`, an episode that runs longer is *split* after every `limit` steps. Its positions go on
+    counting through a split, so a split lies wherever a position is a multiple of the limit.
+
+    A mark has a fixed number of bits for the position. They are enough to count the rows of the ring, and no read
+    looks further back than that. In a longer episode the stored position stops growing near the largest value that
+    fits. It keeps its remainder by the limit, so that splits are still found.
     """
 
     ring: Ring
@@ -48,9 +56,11 @@ class Steps(Node):
     splits: jax.Array | None  # [], how often an episode has run past the limit, if there is one
     limit: int | None = static()
 
+    has_time: ClassVar[bool] = True
+
     @classmethod
     def empty(cls, ring: Ring, spec: Transition, layout: Layout, *, compact: bool, limit: int | None) -> Self:
-        # Two bytes where they are enough, since a sample waits for each mark that is not in the cache.
+        # A sample reads marks at random, and more of them fit in the processor's cache if they have only two bytes.
         word = jnp.uint16 if ring.rows <= 2 ** (16 - _FLAG_BITS) else jnp.uint32
         return cls(
             ring=ring,
@@ -64,7 +74,6 @@ class Steps(Node):
 
     @property
     def room_per_step(self) -> int:
-        """The most of an environment's capacity that one step can take."""
         return self.observations.room_per_step
 
     def spec(self) -> Transition:
@@ -75,10 +84,18 @@ class Steps(Node):
     def mark(self, place: Place) -> Mark:
         return Mark.unpacked(self.marks.read(place))
 
+    def validate(self, data: PyTree, mask: ArrayLike | None, envs: Shape, many: bool) -> tuple[Transition, jax.Array]:
+        data, leading = validate_steps(data, self.spec(), envs, many)
+        stepped = validate_mask(mask, leading)
+        if self.limit is not None:
+            _refuse_splits(self.position, self.limit, data, stepped)
+        return data, stepped
+
     def write(self, data: Transition, mask: jax.Array) -> tuple[Self, jax.Array]:
-        """Appends the steps of `[T, E]` that `mask` selects, which must fit together. Also returns their ends."""
         ends = mask & (data.terminated | data.truncated)
-        # The same mask. A GPU moves all cursors in one kernel if they share an operand; the barrier saves it copies.
+        # `tied` equals `mask`, since a head is never negative. It gives the updates of the ring and of the positions an
+        # operand in common, so that XLA fuses them into one GPU kernel. The barrier below has their results computed
+        # before any table is written. Without it, XLA would copy the old cursors for those writes to read.
         tied = mask & (self.ring.head[None] >= 0)
         positions, following = steps_since_end(self.position, tied, ends)
         ring, place = self.ring.append(tied)
@@ -98,15 +115,32 @@ class Steps(Node):
         )
         return steps, ends
 
-    def resumed(self, frames: PyTree, position: jax.Array) -> Self:
-        """An empty store whose next steps are at `position`, in an episode that went before.
+    def overwrite(self, place: Place, values: dict[str, PyTree]) -> Self:
+        """`values` has any of the actions, rewards and extras, by their names in a `Transition`."""
+        return self.replace(**{name: getattr(self, name).write(place, value) for name, value in values.items()})
 
-        `frames` has the `obs` of the `max(lookback, 1)` steps before each environment's next one, and then its own.
+    def read(self, place: Place) -> Transition:
+        obs, next_obs, mark = (
+            self.observations.read_obs(place),
+            self.observations.read_next_obs(place),
+            self.mark(place),
+        )
+        fields = {name: getattr(self, name).read(place) for name in _FIELDS}
+        return Transition(obs=obs, next_obs=next_obs, terminated=mark.terminated, truncated=mark.truncated, **fields)
+
+    def episode_marks(self) -> EpisodeMarks:
+        return EpisodeMarks(*self.mark(self.ring.first(self.ring.capacity)), self.position)
+
+    def resumed(self, frames: PyTree, position: jax.Array) -> Self:
+        """This empty store, made ready to take steps from the middle of an episode, starting at `position`.
+
+        The frame stacks of those steps reach back to earlier ones. So `frames` has the `obs` of the `max(lookback, 1)`
+        steps before each environment's next step, and then the `obs` of that step itself.
         """
         earlier, later = (jax.tree.map(operator.itemgetter(part), frames) for part in (slice(-1), slice(1, None)))
         ring, place = self.ring.append(jnp.ones((max(self.ring.lookback, 1), self.ring.num_envs), bool))
         observations, ring = self.observations.write(ring, place, earlier, later)
-        # The last frame stays, so that the first step takes no more room than it did before.
+        # A compact store keeps the last frame, which is the next step's `obs`, so that it is not stored twice.
         return self.replace(ring=ring.keeping(0), observations=observations.clear(but=1), position=position)
 
     def end_episodes(self, mask: jax.Array) -> Self:
@@ -152,14 +186,30 @@ class Steps(Node):
         return position.astype(word) << _FLAG_BITS | flags.astype(word)
 
     def _below(self, ceiling: int, position: jax.Array) -> jax.Array:
-        """A position from the ceiling on becomes the largest below it with the same remainder by the limit."""
+        """Caps positions below `ceiling`. With a limit, a capped position keeps its remainder by that limit."""
         if self.limit is None:
             return jnp.minimum(position, ceiling - 1)
         return jnp.where(position < ceiling, position, ceiling - self.limit + (position - ceiling) % self.limit)
 
     def _count_splits(self, position: jax.Array, mask: jax.Array) -> jax.Array | None:
-        """A split counts once the episode does go on, since `end_episodes` may yet end it at the limit."""
+        """Counts a split at the first step past the limit. Until then, `end_episodes` may still end it in time."""
         if self.splits is None or self.limit is None:
             return None
         goes_on = mask & (position > 0) & (position % self.limit == 0)
         return saturating_add(self.splits, jnp.sum(goes_on, dtype=jnp.int32))
+
+
+def _refuse_splits(position: jax.Array, limit: int, data: Transition, mask: jax.Array) -> None:
+    """Refuses concrete steps that make an episode too long. It uses NumPy, so a new length compiles nothing."""
+    inputs = position, mask, data.terminated, data.truncated
+    if not mask.size or not is_concrete(inputs) or is_tracing():
+        return
+    start, stepped, terminated, truncated = (np.asarray(part).reshape(-1, len(position)) for part in inputs)
+    taken = start + np.cumsum(stepped, 0)
+    at_end = np.maximum.accumulate(np.where(stepped & (terminated | truncated), taken, 0))
+    taken[1:] -= at_end[:-1]
+    if (stepped & (taken > limit)).any():
+        raise ValueError(
+            f"max_length: an episode has more than {limit} steps. Raise max_length, set "
+            "truncated at the time limit, or call end_episodes after a reset."
+        )

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +10,7 @@ import numpy as np
 from jaxreplay.base.loops import over_batch
 from jaxreplay.base.settings import Static, check_size, compiled
 from jaxreplay.base.types import Data, HostArray, PyTree, Shape
+from jaxreplay.base.warn import warn
 from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.stream import StreamBuffer
 from jaxreplay.items.rule import Rule
@@ -89,6 +89,7 @@ def _converted(held: StoredSteps, source: Buffer, target: Buffer, shape: Shape) 
         held.priorities[np.isnan(held.priorities)] = largest
     streams, ring = math.prod(shape) * new.store.ring.num_envs, new.store.ring
     if not isinstance(target, StreamBuffer):
+        _refuse_time(state, new)
         deal = _kept(held) if streams == len(held.counts) else _in_turn(held, streams)
         return extend_in_chunks(
             new, deal.newest(ring.capacity), lambda i: (held.read(held.stream[i], held.rank[i]), held.priorities[i])
@@ -129,6 +130,16 @@ def _check_pair(source: Buffer, target: Buffer) -> None:
         )
 
 
+def _refuse_time(*states: BufferState) -> None:
+    """Entries are dealt out one by one, which would interleave the steps of different environments."""
+    for name, state in zip(("source", "target"), states, strict=True):
+        if state.store.has_time:
+            raise TypeError(
+                f"{name}: a {dict(state.settings)['buffer']} keeps consecutive steps but knows no episodes, so convert "
+                "cannot tell where to part them. Add the data to a new state with extend."
+            )
+
+
 def _kept(held: StoredSteps) -> Deal:
     return Deal(np.arange(len(held.rank)), held.counts)
 
@@ -140,9 +151,10 @@ def _in_turn(held: StoredSteps, streams: int) -> Deal:
 
 
 def _positions(held: StoredSteps, episodes: Episodes, rule: Rule) -> HostArray:
-    """Each step's position, in step with the items of its episode.
+    """Each step's position in its episode, such that items start at the multiples of the stride.
 
-    A stored position stands still in a long episode, and after format 1 it counts from the oldest row.
+    The stored positions will not do for the oldest episode of a stream. They stop growing in a very long episode, and
+    in a state from format 1 they count from the oldest row. So that episode's are shifted to fit its first item.
     """
     first, lengths = episodes
     origin, start = held.position[first].astype(np.int64), held.first_start[held.stream[first]]
@@ -179,10 +191,9 @@ def _dealt(held: StoredSteps, episodes: Episodes, positions: HostArray, new: Buf
         if totals(stream, sizes, streams).max() <= room:
             break
     if sizes.sum() <= room * streams and (excess := np.maximum(sizes - room, 0).sum()):
-        warnings.warn(
+        warn(
             f"convert left out {excess} steps or more, since an episode stays in one environment and each has room "
-            f"for {room}. The longest needs a capacity of {sizes.max() * new.store.ring.num_envs}.",
-            stacklevel=4,
+            f"for {room}. The longest needs a capacity of {sizes.max() * new.store.ring.num_envs}."
         )
     age[leads] = age.max(initial=0) + 1
     oldest_first = np.argsort(-age, kind="stable")
@@ -196,10 +207,9 @@ def _as_if_whole(episodes: Episodes, headless: HostArray, positions: HostArray, 
         cut[headless] = 0 if rule.crosses else -positions[episodes.first[headless]] % rule.stride
     elif len(headless):
         cut[headless] = episodes.lengths[headless]
-        warnings.warn(
+        warn(
             f"convert left out {cut.sum()} steps of {len(headless)} episodes whose starts were evicted, as their frame "
-            "stacks would have changed. A target with as many environments as the source has keeps them.",
-            stacklevel=5,
+            "stacks would have changed. A target with as many environments as the source has keeps them."
         )
     cut = np.minimum(cut, episodes.lengths)
     return Episodes(episodes.first + cut, episodes.lengths - cut)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -17,21 +17,18 @@ from jaxreplay.base.settings import compiled, is_concrete
 from jaxreplay.base.types import HostArray, PyTree
 from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.items.candidates import pending_starts
-from jaxreplay.reading.stacks import Stacking, read_steps
 from jaxreplay.samplers.priorities import Priorities
 from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.bits import is_key
-from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.ring import Place
 from jaxreplay.transfer.dealing import counting_up, starts_of
 
 
 class _Ledger(NamedTuple):
-    """Each field has the environments on its last axis."""
+    """What the host needs to know about a state's steps. Each field has the environments on its last axis."""
 
     count: PyTree
-    marks: PyTree  # by rank, a `Mark` of steps or None of entries
-    position: PyTree  # of the next step
+    marks: PyTree  # the store's `EpisodeMarks`, or None
     next_start: PyTree  # the rank at which the next item will start, if the episode goes on
     starts: PyTree  # by item, those on offer and then the pending ones: the rank of its first step, or -1
     priorities: PyTree  # likewise, negative if it has none
@@ -40,19 +37,19 @@ class _Ledger(NamedTuple):
 class StoredSteps:
     """A *stream* is one environment of one state, and a step's *rank* counts the held steps before it there.
 
-    Arrays `[N]` have the held steps stream after stream, oldest first. Entries count as episodes of one step.
+    Arrays `[N]` have the held steps stream after stream, oldest first.
 
     Attributes:
         device: Where the state lives, or the first of several such devices.
         counts: `[streams]`, how many steps each holds.
         stream: `[N]`.
         rank: `[N]`.
-        position: `[N]`, as in a `Mark`.
+        priorities: `[N]`, of the item that starts at each step, or NaN.
+        first_start: `[streams]`, the rank at which the oldest item starts, or else the next one will.
+        position: `[N]`, as in `EpisodeMarks`. This and the next three exist only if the store knows episodes.
         terminated: `[N]`.
         truncated: `[N]`, which a split is not.
-        priorities: `[N]`, of the item that starts at each step, or NaN.
         next_position: `[streams]`, of the step that each would take next.
-        first_start: `[streams]`, the rank at which the oldest item starts, or else the next one will.
     """
 
     def __init__(self, buffer: Buffer, state: BufferState) -> None:
@@ -68,7 +65,7 @@ class StoredSteps:
             )
             ledger = jax.device_get(_ledger(self.state, axes=len(self.batch_shape)))
 
-        self.counts, self.next_position = ledger.count.ravel(), ledger.position.ravel()
+        self.counts = ledger.count.ravel()
         self.stream = np.repeat(np.arange(len(self.counts), dtype=np.int32), self.counts)
         self.rank = counting_up(self.counts)
         starts, priorities = (self._by_stream(np.concatenate(x, -2)) for x in (ledger.starts, ledger.priorities))
@@ -77,10 +74,10 @@ class StoredSteps:
         self.priorities = np.full(len(self.rank), np.nan, np.float32)
         given = (starts >= 0) & (priorities >= 0)
         self.priorities[(self.offsets[:, None] + starts)[given]] = priorities[given]
-        marks: PyTree = np.zeros_like(self.rank), np.ones(len(self.rank), bool), np.zeros(len(self.rank), bool)
         if ledger.marks is not None:
-            marks = [self._by_stream(part)[self.stream, self.rank] for part in ledger.marks]
-        self.position, self.terminated, self.truncated = marks
+            *marks, next_position = ledger.marks
+            by_step = (self._by_stream(part)[self.stream, self.rank] for part in marks)
+            (self.position, self.terminated, self.truncated), self.next_position = by_step, next_position.ravel()
 
     @property
     def offsets(self) -> HostArray:
@@ -91,6 +88,14 @@ class StoredSteps:
     def is_newest(self) -> HostArray:
         newest: HostArray = self.rank == self.counts[self.stream] - 1
         return newest
+
+    @property
+    def is_cut_off(self) -> HostArray:
+        """`[N]`: where the stored steps of an episode stop though it did not terminate, or it was split."""
+        rule = self.state.items.rule
+        is_split = rule.splits & (self.position % rule.length == rule.length - 1)
+        cut_off: HostArray = (self.is_newest | is_split) & ~self.terminated
+        return cut_off
 
     def read(self, stream: HostArray, rank: HostArray) -> PyTree:
         """Single steps on the host, shaped like the arguments. A negative rank is a row before the oldest held one."""
@@ -133,18 +138,22 @@ class StoredSteps:
 
 def default_device() -> Any:
     """The device on which JAX makes new arrays now."""
-    return min(jax.device_put(np.zeros(())).devices(), key=lambda device: device.id)
+    return _first(jax.device_put(np.zeros(())).devices())
 
 
 def _device_of(state: BufferState) -> Any:
     """A state of NumPy arrays lives on the CPU, unless JAX runs without that back end."""
     if arrays := [leaf for leaf in jax.tree.leaves(state) if isinstance(leaf, jax.Array)]:
         placed = max(arrays, key=lambda array: (array.committed, array.nbytes))
-        return min(placed.sharding.addressable_devices, key=lambda device: device.id)
+        return _first(placed.sharding.addressable_devices)
     if (default := default_device()).platform != "cpu":
         with contextlib.suppress(RuntimeError):
             return jax.local_devices(backend="cpu")[0]
     return default
+
+
+def _first(devices: Iterable[Any]) -> Any:
+    return min(devices, key=operator.attrgetter("id"))
 
 
 def _padded(places: HostArray, least: int) -> HostArray:
@@ -163,8 +172,7 @@ def _ledger(state: BufferState, *, axes: int) -> _Ledger:
         waiting = sampler.waiting if isinstance(sampler, Priorities) else None
         return _Ledger(
             count=ring.count,
-            marks=None if isinstance(store, Entries) else store.mark(ring.first(ring.capacity)),
-            position=0 * ring.count if isinstance(store, Entries) else store.position,
+            marks=store.episode_marks(),
             next_start=ring.count + -items.phase % items.rule.stride,
             starts=(offered, pending),
             priorities=(
@@ -180,7 +188,7 @@ def _ledger(state: BufferState, *, axes: int) -> _Ledger:
 def _read(state: BufferState, places: jax.Array) -> PyTree:
     (env, rank), store = places, state.store
     place = Place(store.ring.shift(store.ring.oldest[env], rank), env, env >= 0)
-    return store.table.read(place) if isinstance(store, Entries) else read_steps(store, place, Stacking())
+    return store.read(place)
 
 
 @compiled

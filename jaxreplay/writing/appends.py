@@ -2,35 +2,25 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxreplay.base.loops import repeat
-from jaxreplay.base.settings import compiled, is_concrete, is_tracing
+from jaxreplay.base.settings import compiled
 from jaxreplay.base.sharding import gathered
-from jaxreplay.base.step import Transition, validate_steps
 from jaxreplay.base.types import ArrayLike, PyTree, Shape
-from jaxreplay.base.validation import leading_shape, validate, validate_array, validate_mask
+from jaxreplay.base.validation import validate_array, validate_mask
 from jaxreplay.states.buffer_states import BufferState
-from jaxreplay.storage.entries import Entries
-from jaxreplay.storage.steps import Steps
+from jaxreplay.storage.store import RingStore
 from jaxreplay.writing.write import Append, Write
 
 
 def add(
     state: BufferState, data: PyTree, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool
 ) -> Append:
-    """One step of each environment, or with `many` a leading axis of them. Entries take any leading axes."""
-    store, (data, mask, priorities) = state.store, gathered((data, mask, priorities))
-    if isinstance(store, Steps):
-        data, leading = validate_steps(data, store.spec(), state.env_shape, many)
-    else:
-        leading = leading_shape("data", data, store.spec())
-        data = validate("data", data, store.spec(), leading)
-    stepped = validate_mask(mask, leading)
+    """The write of `add`, or with `many` of `extend`. The store says which leading axes those take."""
+    data, mask, priorities = gathered((data, mask, priorities))
+    data, stepped = state.store.validate(data, mask, state.env_shape, many)
     if priorities is not None:
-        priorities = validate_array("priorities", priorities, leading, jnp.float32)
-    if isinstance(store, Steps) and store.limit is not None:
-        _refuse_splits(store.position, store.limit, data, stepped)
+        priorities = validate_array("priorities", priorities, stepped.shape, jnp.float32)
     return Append(_append, (data, stepped, priorities))
 
 
@@ -40,22 +30,6 @@ def end_episodes(envs: Shape, mask: ArrayLike | None) -> Write:
 
 def clear() -> Write:
     return Write(_clear)
-
-
-def _refuse_splits(position: jax.Array, limit: int, data: Transition, mask: jax.Array) -> None:
-    """In NumPy, so that no length compiles anything."""
-    inputs = position, mask, data.terminated, data.truncated
-    if not mask.size or not is_concrete(inputs) or is_tracing():
-        return
-    start, stepped, terminated, truncated = (np.asarray(part).reshape(-1, len(position)) for part in inputs)
-    taken = start + np.cumsum(stepped, 0)
-    at_end = np.maximum.accumulate(np.where(stepped & (terminated | truncated), taken, 0))
-    taken[1:] -= at_end[:-1]
-    if (stepped & (taken > limit)).any():
-        raise ValueError(
-            f"max_length: an episode has more than {limit} steps. Raise max_length, set "
-            "truncated at the time limit, or call end_episodes after a reset."
-        )
 
 
 @compiled
@@ -94,7 +68,7 @@ def _end_episodes(state: BufferState, mask: jax.Array) -> BufferState:
 
 
 def _with_store(
-    state: BufferState, store: Entries | Steps, mask: jax.Array, ends: jax.Array, priorities: jax.Array | None
+    state: BufferState, store: RingStore, mask: jax.Array, ends: jax.Array, priorities: jax.Array | None
 ) -> BufferState:
     """Brings the items and then the sampler up to date with a store that has taken `[T, E]` steps."""
     items, change = state.items.advance(state.store.ring, store.ring, mask, ends, len(mask) * store.room_per_step)

@@ -7,15 +7,13 @@ from jaxreplay.base.numerics import count_true, saturating_add
 from jaxreplay.base.settings import compiled, is_concrete
 from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import ArrayLike, PyTree
-from jaxreplay.base.validation import leading_shape, validate, validate_mask
 from jaxreplay.states.buffer_states import QueueState
 from jaxreplay.writing.write import Append, Write
 
 
 def add(state: QueueState, data: PyTree, mask: ArrayLike | None) -> Append:
     store, (data, mask) = state.store, gathered((data, mask))
-    leading = leading_shape("data", data, store.spec())
-    data, chosen = validate("data", data, store.spec(), leading), validate_mask(mask, leading)
+    data, chosen = store.validate(data, mask, state.env_shape, many=True)
     if is_concrete(state, chosen):
         given, room = int(jax.device_get(chosen).sum()), store.ring.capacity - jax.device_get(store.ring.count).item()
         if given > room:

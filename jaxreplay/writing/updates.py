@@ -13,7 +13,6 @@ from jaxreplay.base.validation import as_array, validate_array, validate_mask, v
 from jaxreplay.reading.around import at_offsets
 from jaxreplay.samplers.priorities import Priorities
 from jaxreplay.states.buffer_states import BufferState
-from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.ring import Place, Ring
 from jaxreplay.writing.write import NOTHING, Write
 
@@ -60,9 +59,8 @@ def _update(state: BufferState, ids: jax.Array, priorities: jax.Array) -> Buffer
 
 @compiled
 def _overwrite_entries(state: BufferState, ids: jax.Array, data: PyTree, mask: jax.Array) -> BufferState:
-    assert isinstance(state.store, Entries)
-    place = _last_of_equals(state.store.ring, state.offered.find(ids).only(mask))
-    return state.replace(store=state.store.replace(table=state.store.table.write(place, data)))
+    place = _last_of_equals(state.store.ring, state.first_steps(ids).only(mask))
+    return state.replace(store=state.store.overwrite(place, data))
 
 
 @compiled
@@ -71,8 +69,7 @@ def _overwrite_steps(
 ) -> BufferState:
     place = at_offsets(state.steps, state.first_steps(ids), offsets, cross=state.items.rule.crosses)
     place = _last_of_equals(state.steps.ring, place.only(widen(mask, offsets)))
-    tables = {name: getattr(state.steps, name).write(place, value) for name, value in fields.items()}
-    return state.replace(store=state.steps.replace(**tables))
+    return state.replace(store=state.store.overwrite(place, fields))
 
 
 def _last_of_equals(ring: Ring, place: Place) -> Place:

@@ -147,13 +147,13 @@ def test_writes_that_share_a_program_are_in_place(name):
     for obs in (0, 1, 2):
         replay.add(steps(obs, terminated=True))
         replay.update_priorities(ids := replay.sample(4).ids, np.ones(4))
-    assert len(replay._keeper._programs) == 2  # an add with a draw, and an update
+    assert len(replay._in_place._programs) == 2  # an add with a draw, and an update
     replay.add(steps(3))
     replay.overwrite(ids, reward=np.ones(4))
     if name == "frames":
         replay.add(steps(4)), replay.add(steps(5))
         replay.add(jax.device_put(steps(6)))
-    programs = [program for program, _ in replay._keeper._programs.values()]
+    programs = [program for program, _ in replay._in_place._programs.values()]
     assert max(program.memory_analysis().temp_size_in_bytes for program in programs) < 2**18
 
 

@@ -1,0 +1,124 @@
+"""The methods of `Stateful` that use its key."""
+
+# Which methods the buffer has is known only at run time, so the signatures here give their results' types.
+# mypy: no-warn-return-any
+
+import contextlib
+from typing import Any
+
+from jaxreplay.base.settings import Scalar, check_size, enable_x64, is_x64
+from jaxreplay.base.types import ArrayLike
+from jaxreplay.buffers import choices
+from jaxreplay.buffers.batch import NotEnoughData
+from jaxreplay.buffers.episode import EpisodeBuffer, StepBatch
+from jaxreplay.buffers.goals import Goals, Strategy, Tail
+from jaxreplay.buffers.protocol import Buffer
+from jaxreplay.host import calls
+from jaxreplay.host.calls import Key
+from jaxreplay.host.core import BatchT, in_turn, refuse_traces
+from jaxreplay.host.in_place_state import Call
+from jaxreplay.host.prefetching import Batches
+from jaxreplay.host.read_methods import ReadMethods
+
+
+class DrawMethods(ReadMethods[BatchT]):
+    def sample(
+        self,
+        batch_size: int | tuple[int, int],
+        *,
+        beta: Scalar | None = None,
+        replace: bool = True,
+        recent: int | None = None,
+    ) -> BatchT:
+        """Draws a batch with a fresh key, as [`Buffer.sample`][jaxreplay.Buffer.sample] does.
+
+        Its leaves start with the axes `[batch_size]`, or `[num_batches, batch_size]` if you pass that pair.
+        """
+        self._needs(Buffer.sample)
+        shape = self._buffer._check_draw(batch_size, beta, replace, recent)
+        return self._draw(calls.sample(shape, bool(replace)), beta, recent, 1 if replace else shape[-1])
+
+    def sample_steps(self, batch_size: int | tuple[int, int], *, recent: int | None = None) -> StepBatch:
+        """Draws steps with a fresh key, as [`EpisodeBuffer.sample_steps`][jaxreplay.EpisodeBuffer.sample_steps] does.
+
+        The batch's leaves start with the axes `[batch_size]`, or `[num_batches, batch_size]` if you pass that pair.
+        """
+        self._needs(EpisodeBuffer.sample_steps)
+        return self._draw(calls.sample_steps(choices.batch_shape(batch_size)), None, recent, 0)
+
+    def batches(self, batch_size: int | tuple[int, int], *, prefetch: int = 2, **options: Any) -> Batches[BatchT]:
+        """Returns an endless iterator of batches like those of `sample`, which a thread draws ahead.
+
+        The thread waits until `can_sample` is true. Use the iterator in a `with` block, whose end ends the thread. An
+        error in that thread is raised by `next`.
+
+        Args:
+            batch_size: The number of rows, or `(num_batches, batch_size)`, which every leaf of a batch starts with.
+            prefetch: How many batches to keep ready on `batch_device`. Each was drawn by the priorities and from the
+                steps of that many batches ago. With 0, `next` waits for a new draw.
+            **options: The keyword arguments of `sample`. To anneal `beta`, leave it out and assign `buffer` now and
+                then.
+
+        Examples:
+            >>> import numpy as np, jaxreplay as jxr
+            >>> replay = jxr.Stateful(jxr.ItemBuffer(100))
+            >>> replay.extend(np.arange(10))
+            >>> with replay.batches(4) as batches:
+            ...     next(batches).data.shape
+            (4,)
+        """
+        self._needs(Buffer.sample)
+        check_size("prefetch", prefetch, 0)
+        choices.batch_shape(batch_size)
+        is_ready = False
+
+        def draw() -> BatchT | None:
+            nonlocal is_ready
+            if is_ready:
+                with contextlib.suppress(NotEnoughData):  # as after a `clear`
+                    return self.sample(batch_size, **options)
+            with self._lock:
+                is_ready = bool(self.can_sample())
+                return self.sample(batch_size, **options) if is_ready else None
+
+        return Batches(enable_x64(is_x64())(draw), prefetch)  # a thread starts with JAX's global settings
+
+    @in_turn
+    def sample_goals(
+        self,
+        ids: ArrayLike,
+        *,
+        strategy: Strategy = "future",
+        discount: Scalar | None = None,
+        tail: Tail = "renormalize",
+    ) -> Goals:
+        """Draws one goal for each of the `ids` `[*B]`, with a fresh key. Every leaf of the result starts with `[*B]`.
+
+        The options are those of [`TransitionBuffer.sample_goals`][jaxreplay.TransitionBuffer.sample_goals].
+        """
+        following, key = self._key.split()
+        goals = self._read(self._buffer.sample_goals, key, ids, strategy=strategy, discount=discount, tail=tail)
+        self._key = following
+        return goals
+
+    def _draw(self, call: Call, beta: Scalar | None, recent: int | None, needed: int) -> Any:
+        """The batch of a call that needs `needed` items to choose from, or `NotEnoughData`."""
+        refuse_traces(options := (beta, recent))
+        if beta is not None or recent is not None:
+            options = self._placement.arguments(calls.draw_options(beta, recent))
+        while True:
+            with self._lock:
+                in_place = self._allocated()
+                self._key, batch, spare = in_place.run(call, self._key, self._settings, *options)
+                # JAX runs a program where its committed arguments are, so such a key would pull the store after it.
+                if self._key.data.committed and not in_place.is_committed:
+                    self._key = Key.of(self._key.typed())
+                steps, supply = in_place.steps, in_place.supply
+            # Reading `spare` waits for the device. So it is done outside the lock, and only if there may be too little.
+            if needed <= 1 and supply.lasts(steps):
+                return self._placement.batch(batch)
+            if (spare := int(spare)) >= 0:
+                supply.note(steps, spare)
+                return self._placement.batch(batch)
+            with self._lock:  # raises, unless another thread has added enough since
+                choices.require_enough(self._allocated().state(), self._buffer.min_size, recent, needed)

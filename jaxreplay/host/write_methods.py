@@ -1,0 +1,148 @@
+"""The methods of `Stateful` that change its state. The buffer checks each call, and nothing is donated until then."""
+
+# Which methods the buffer has is known only at run time, so the signatures here give their results' types.
+# mypy: no-warn-return-any
+
+from typing import Generic
+
+from jaxreplay.base.settings import is_tracing
+from jaxreplay.base.types import ArrayLike, PyTree
+from jaxreplay.base.validation import as_array
+from jaxreplay.buffers.any_buffer import example_in
+from jaxreplay.buffers.item import ItemBuffer
+from jaxreplay.buffers.protocol import Buffer
+from jaxreplay.buffers.queue import Queue
+from jaxreplay.buffers.rollout import RolloutBuffer
+from jaxreplay.buffers.stream import StreamBuffer
+from jaxreplay.host import calls
+from jaxreplay.host.core import BatchT, Core, in_turn
+from jaxreplay.host.in_place_state import InPlaceState, Supply
+from jaxreplay.writing import appends, rollouts, updates
+from jaxreplay.writing.write import NOTHING, Append, Write
+
+
+class WriteMethods(Core, Generic[BatchT]):
+    @in_turn
+    def init(self, example: PyTree) -> None:
+        """Allocates an empty state in place of any other. `example` is one step without batch axes."""
+        self._go_on_with(self._allocate(example), self._key.typed())
+
+    def add(self, data: PyTree, *, mask: ArrayLike | None = None, priorities: ArrayLike | None = None) -> None:
+        """Adds one step of each environment, as [`Buffer.add`][jaxreplay.Buffer.add] does.
+
+        If the buffer has `num_envs`, then `mask`, `priorities` and the leaves of `data` have a leading axis
+        `[num_envs]`.
+        """
+        with self._lock:
+            if (
+                self._in_place is None
+                or is_tracing()
+                or not self._in_place.stage_if_validated((data, mask, priorities))
+            ):
+                self._append(data, mask, priorities, many=False)
+
+    def extend(self, data: PyTree, *, mask: ArrayLike | None = None, priorities: ArrayLike | None = None) -> None:
+        """Adds `T` steps of each environment, as [`Buffer.extend`][jaxreplay.Buffer.extend] does.
+
+        `mask`, `priorities` and the leaves of `data` have the leading axes `[T]` or `[T, num_envs]`. A few compiled
+        programs serve every `T`.
+        """
+        self._needs(Buffer.extend)
+        self._append(data, mask, priorities, many=True)
+
+    @in_turn
+    def add_at(self, data: PyTree, step: ArrayLike, env: ArrayLike | None = None) -> None:
+        """Writes cells of a rollout, as [`RolloutBuffer.add_at`][jaxreplay.RolloutBuffer.add_at] does.
+
+        `step` and `env` are ints or arrays `[*B]`. The leaves of `data` start with `[*B]`, or with `[*B, num_envs]` if
+        the buffer has `num_envs` and `env` is None.
+        """
+        self._needs(RolloutBuffer.add_at)
+        axes = as_array("step", step).ndim
+        axes = axes + len(self._buffer._env_shape) if env is None else max(axes, as_array("env", env).ndim)
+        in_place = self._in_place or self._allocate(example_in(data, axes))
+        self._write(in_place, rollouts.add_at(in_place.state(), data, *self._placement.unchecked((step, env))))
+
+    @in_turn
+    def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
+        """Sets priorities, as [`Buffer.update_priorities`][jaxreplay.Buffer.update_priorities] does.
+
+        `ids` and `priorities` have one shape, `[*B]`.
+        """
+        self._needs(Buffer.update_priorities)
+        in_place = self._allocated()
+        if (write := updates.update_priorities(in_place.like, ids, priorities)) is not NOTHING:
+            self._write(in_place, write)
+
+    @in_turn
+    def overwrite(
+        self,
+        ids: ArrayLike,
+        data: PyTree = None,
+        *,
+        offsets: range | ArrayLike | None = None,
+        action: PyTree = None,
+        reward: ArrayLike | None = None,
+        extras: PyTree = None,
+        mask: ArrayLike | None = None,
+    ) -> None:
+        """Replaces stored data at the `ids` `[*B]`, with new values whose leaves start with `[*B]`.
+
+        An `ItemBuffer` takes `data`, as in [`ItemBuffer.overwrite`][jaxreplay.ItemBuffer.overwrite]. A buffer of
+        `Transition`s takes the four arguments after it, as in
+        [`TransitionBuffer.overwrite`][jaxreplay.TransitionBuffer.overwrite].
+        """
+        self._needs(ItemBuffer.overwrite)
+        buffer, in_place = self._buffer, self._allocated()
+        given = {"data": data, "offsets": offsets, "action": action, "reward": reward, "extras": extras}
+        taken = {name: given.pop(name) for name in buffer._overwrite_takes}
+        if any(value is not None for value in given.values()):
+            raise TypeError(f"overwrite: beside ids and mask, {type(buffer).__name__} takes only {', '.join(taken)}.")
+        self._write(in_place, buffer._prepare_overwrite(in_place.like, ids, mask, **taken))
+
+    @in_turn
+    def end_episodes(self, mask: ArrayLike | None = None) -> None:
+        """Marks unfinished episodes as truncated, after you have reset environments in mid-episode.
+
+        `mask` is `[num_envs]` or None for all, as in
+        [`TransitionBuffer.end_episodes`][jaxreplay.TransitionBuffer.end_episodes].
+        """
+        self._needs(StreamBuffer.end_episodes)
+        write = appends.end_episodes(self._buffer._env_shape, mask)
+        if self._in_place is not None:
+            self._write(self._in_place, write)
+
+    @in_turn
+    def clear(self) -> None:
+        """Empties the buffer, as [`Buffer.clear`][jaxreplay.Buffer.clear] does."""
+        if self._in_place is not None:
+            self._in_place.supply = Supply()
+            self._write(self._in_place, self._buffer._prepare_clear())
+
+    @in_turn
+    def take(self, n: int) -> BatchT:
+        """Removes a queue's oldest `n` entries, as [`Queue.take`][jaxreplay.Queue.take] does.
+
+        It returns only the batch, whose leaves start with the axis `[n]`.
+        """
+        self._needs(Queue.take)
+        self._buffer._check_take(self._allocated().state(), n)
+        return self._placement.batch(self._allocated().run(calls.take(int(n))))
+
+    @in_turn
+    def _append(self, data: PyTree, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool) -> None:
+        """A first call allocates the state, which is kept only if the call succeeds."""
+        buffer, given = self._buffer, (data, mask, priorities)
+        in_place = self._in_place or self._allocate(buffer._example_in(data, many=many))
+        (data, mask, priorities), on_host = self._routers[many].route(given)
+        state = in_place.state() if buffer._add_reads_state else in_place.like
+        write = buffer._prepare_add(state, data, self._placement.unchecked(mask), priorities, many=many)
+        if on_host and isinstance(write, Append):
+            in_place.stage(write, None if many or buffer._add_reads_state else given)
+            self._in_place = in_place
+        else:
+            self._write(in_place, write)
+
+    def _write(self, in_place: InPlaceState, write: Write) -> None:
+        in_place.write(self._placement.arguments(write))
+        self._in_place = in_place
