@@ -166,9 +166,22 @@ class InPlaceState:
         ]
         rows, jitted = self._stage.spec(size) if size else None, _donating if writes else _reading
         with _unwatched(), enable_x64(self._x64 or is_x64()):
-            program = jitted.lower(arrays, rows, leaves, plan=plan).compile()
+            program = _also_in_a_handler(lambda: jitted.lower(arrays, rows, leaves, plan=plan).compile())
         shardings = tuple(program.output_shardings[0] or ())
         return program, self._places.setdefault(shardings, len(self._places))
+
+
+def _also_in_a_handler(compile_program: Callable[[], Any]) -> Any:
+    """Compiles, even in a signal handler that has interrupted JAX while it was tracing one of the same functions.
+
+    JAX takes that for a recursion, since its caches have an unfinished entry for the same shapes and settings. With a
+    rare value of a harmless setting, the handler gets entries of its own.
+    """
+    try:
+        return compile_program()
+    except RecursionError:
+        with jax.default_matmul_precision("F32_F32_F32"):
+            return compile_program()
 
 
 @contextlib.contextmanager

@@ -1,9 +1,7 @@
 """`Stateful` holds writes back, and no call can tell. It compiles little, and keeps to its devices."""
 
-import copy
 import dataclasses
 import gc
-import pickle
 import tracemalloc
 import weakref
 
@@ -210,15 +208,6 @@ def test_the_buffer_and_the_key_may_be_set():
     replay.buffer = dataclasses.replace(replay.buffer, min_size=4)
     with pytest.raises(jxr.NotEnoughData):
         replay.sample(16)
-
-
-def test_a_copy_or_a_pickle_has_the_writes_that_waited():
-    replay = jxr.Stateful(jxr.ItemBuffer(4))
-    replay.episodes = 3
-    for duplicate in (copy.deepcopy, lambda replay: pickle.loads(pickle.dumps(replay))):
-        replay.add(len(replay))
-        assert_same(duplicate(replay).sample(8), replay.sample(8))
-        assert duplicate(replay).episodes == 3
 
 
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("rows",))

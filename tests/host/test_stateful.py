@@ -82,6 +82,19 @@ def test_a_rollout_never_overwrites():
     assert len(replay) == 0
 
 
+def test_no_argument_is_narrowed_before_it_is_checked():
+    replay, beyond = jxr.Stateful(jxr.RolloutBuffer(2, num_envs=2)), np.int64(2**32 + 1)
+    for call, message in [
+        (lambda: replay.add_at(np.ones(3), beyond, 0), "outside the 2 steps"),
+        (lambda: replay.add_at(np.ones(3), 0, beyond), "outside the 2 steps"),
+        (lambda: replay.add(np.ones((2, 3)), mask=np.array([1, beyond])), "only 0 or 1"),
+        (lambda: replay.add(np.ones((2, 3)), mask=np.array([1, 1e-60])), "only 0 or 1"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    assert replay.state is None
+
+
 def test_refused_calls_lose_nothing_and_spend_no_key():
     replay, twin = (jxr.Stateful(jxr.TransitionBuffer(8, min_size=2), seed=3) for _ in range(2))
     assert (len(replay), replay.can_sample(), replay.state) == (0, False, None)
