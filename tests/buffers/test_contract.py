@@ -133,6 +133,7 @@ def test_a_second_eager_call_compiles_nothing(buffer, compilations):
 
 
 @every_buffer
+@pytest.mark.filterwarnings("ignore:min_size")
 def test_too_little_raises_when_concrete_and_is_blank_under_a_trace(buffer):
     state = warm(buffer)
     size, picky = int(buffer.size(state)), dataclasses.replace(buffer, min_size=8)

@@ -166,6 +166,7 @@ def test_bad_calls():
             call()
 
 
+@pytest.mark.filterwarnings("ignore:min_size")
 def test_a_full_buffer_below_min_size_names_the_units():
     buffer = jxr.EpisodeBuffer(8, 2, min_size=5)
     with pytest.raises(jxr.NotEnoughData, match=r"offers 4 items .* It is full, .* counts items"):

@@ -53,6 +53,7 @@ def test_each_batch_holds_its_shares_in_shuffled_order(states):
         ((0, 7, 1), 2, [0, 2, 0]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:shares")
 def test_rounding_by_largest_remainder(shares, size, rows):
     batch = jxr.Mixture([ITEMS] * 3, shares).sample([ITEMS.add(ITEMS.init(0), i) for i in range(3)], KEY, size)
     assert np.bincount(batch.data, minlength=3).tolist() == rows

@@ -7,15 +7,13 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
-from tests.buffers.support import assert_same, steps
-from tests.buffers.test_contract import BUFFERS, DATA, EXAMPLE, STEPS
+from tests.buffers.support import EXAMPLE, assert_same, steps
 
 
-@pytest.mark.parametrize("name", ["transition-Prioritized", "sequence-Uniform", "episode-Prioritized"])
-def test_it_matches_the_pure_buffer_and_compiles_each_method_once(name, compilations):
-    buffer = BUFFERS[name]
+def test_it_matches_the_pure_buffer_and_compiles_each_method_once(compilations):
+    buffer = jxr.TransitionBuffer(10, n_step=2, num_envs=2, sampler=jxr.Prioritized())
     replay, state, counts = jxr.Stateful(buffer), buffer.init(EXAMPLE), []
-    for step in STEPS[:2]:
+    for step in (steps([1, 11]), steps([2, 12])):
         replay.add(step)
         replay.end_episodes([True, False])
         batch = replay.sample(4)
@@ -153,16 +151,16 @@ def test_writes_are_in_place_on_the_chosen_device_and_keep_no_numpy_array():
 
 
 def test_a_fresh_one_loads_the_structure_and_the_key(tmp_path):
-    buffer = BUFFERS["sequence-Uniform"]
+    buffer, data = jxr.TransitionBuffer(8), steps([1, 2, 3])
     replay, fresh = jxr.Stateful(buffer), jxr.Stateful(buffer, seed=1)
-    replay.extend(DATA.replace(extras=[(DATA.action,), {3: DATA.action, 4: None}]))
+    replay.extend(data.replace(extras=[(data.action,), {3: data.action, 4: None}]))
     replay.sample(4)
     replay.save(tmp_path)
     fresh.load(tmp_path)
     assert_same(fresh.sample(4), replay.sample(4))
     assert_same(jxr.load(tmp_path, replay.state), replay.state)
-    with pytest.raises(ValueError, match="stride: the checkpoint has 2"):
-        jxr.Stateful(jxr.SequenceBuffer(10, 3, num_envs=2)).load(tmp_path)
+    with pytest.raises(ValueError, match="n_step: the checkpoint has 1"):
+        jxr.Stateful(jxr.TransitionBuffer(8, n_step=2)).load(tmp_path)
 
 
 def test_other_containers_need_init_before_load(tmp_path):

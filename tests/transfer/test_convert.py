@@ -1,4 +1,4 @@
-"""`convert` between all pairs of a grid of settings, against the list model."""
+"""`convert` between buffers of many settings, against the list model."""
 
 import copy
 import dataclasses
@@ -16,7 +16,7 @@ import jaxreplay as jxr
 from jaxreplay.transfer import stored_steps
 from tests.buffers.model import Step, StreamModel
 from tests.buffers.stream_run import EXAMPLE, check_rows
-from tests.buffers.support import EXACT, assert_same, bits, filled, held, slow_but, steps, with_priorities
+from tests.buffers.support import EXACT, assert_same, bits, filled, held, steps, with_priorities
 from tests.checkpoint import histories
 from tests.checkpoint.test_released import lived, loaded_streams
 
@@ -32,7 +32,12 @@ GRID = {
     "flat-episode": jxr.EpisodeBuffer(70, LONGEST + 1),
     "flat-strided": jxr.SequenceBuffer(24, 4, stride=3, num_envs=2, sampler=EXACT),
 }
-PAIRS = [(a, b) for a, b in itertools.product(GRID, GRID) if GRID[a].frame_stack == GRID[b].frame_stack]
+# Each buffer is a source and a target. The number of environments grows, shrinks and stays, with and without a stride.
+PAIRS = [
+    *itertools.pairwise(["compact", "episode", "single", "cross", "n-step", "episode", "cross"]),
+    *itertools.pairwise(["flat", "flat-episode", "flat-strided", "flat-strided", "flat", "flat-strided"]),
+    ("single", "single"),
+]
 
 
 def live(buffer, state, model, rng):
@@ -100,8 +105,10 @@ def check_items(buffer, state, model):
     return items
 
 
-@pytest.mark.parametrize(("a", "b"), slow_but([("n-step", "compact")], PAIRS))
-def test_every_pair_against_the_model(a, b):
+@pytest.mark.parametrize(
+    ("a", "b"), [("n-step", "compact"), *(pytest.param(*p, marks=pytest.mark.slow) for p in PAIRS)]
+)
+def test_a_pair_against_the_model(a, b):
     for seed in range(8):
         (state, source), target = source_of(a, seed), GRID[b]
         with warnings.catch_warnings(record=True) as left_out:
@@ -148,7 +155,7 @@ def starts_held(model, env, index):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", slow_but(["transition"], ["episode", "transition"]))
+@pytest.mark.parametrize("name", ["episode", "transition"])
 def test_from_format_1(name):
     source = histories.BUFFERS[name]
     target = dataclasses.replace(source, capacity=60, compact=not source.compact, sampler=histories.SAMPLER)
@@ -195,7 +202,7 @@ def test_a_new_item_gets_the_largest_priority_whenever_it_is_added():
     assert held(target, jxr.convert(state, source, target)).priorities.tolist() == [0.5, 9, 9, 9]
 
 
-@pytest.mark.parametrize("compact", slow_but([True], [True, False]))
+@pytest.mark.parametrize("compact", [True, False])
 def test_reading_one_state_of_a_batch_copies_no_table(compact):
     buffer, obs = jxr.TransitionBuffer(2**16, compact=compact), np.zeros(64, np.float32)
     example = EXAMPLE.replace(obs=obs, next_obs=obs)

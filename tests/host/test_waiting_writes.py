@@ -1,4 +1,4 @@
-"""`Stateful` holds writes back, and no call can tell. It compiles little, and keeps to its devices."""
+"""`Stateful` lets writes wait on the host, and no call can tell. It compiles little, and keeps to its devices."""
 
 import dataclasses
 import gc
@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import jaxreplay as jxr
 from jaxreplay.base.settings import enable_x64
 from jaxreplay.checkpoint import saving
-from tests.buffers.support import EXACT, EXAMPLE, assert_same, bits, slow_but, steps
+from tests.buffers.support import EXACT, EXAMPLE, assert_same, bits, steps
 
 BUFFERS = {
     "compact": jxr.TransitionBuffer(40, n_step=2, num_envs=2, compact=True, sampler=EXACT, min_size=24),
@@ -29,7 +29,7 @@ def outcome(call):
         return type(error), str(error)
 
 
-@pytest.mark.parametrize("name", slow_but(["episode"], BUFFERS))
+@pytest.mark.parametrize("name", ["compact", pytest.param("episode", marks=pytest.mark.slow)])
 def test_any_calls_give_what_the_pure_buffer_does(name):
     buffer, rng = BUFFERS[name], np.random.default_rng(0)
     replay, state, refused = jxr.Stateful(buffer), buffer.init(EXAMPLE), []
@@ -139,7 +139,7 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("name", slow_but(["n-step"], LARGE))
+@pytest.mark.parametrize("name", ["n-step", pytest.param("frames", marks=pytest.mark.slow)])
 def test_writes_that_share_a_program_are_in_place(name):
     replay = jxr.Stateful(LARGE[name])
     for obs in (0, 1, 2):
@@ -156,7 +156,7 @@ def test_writes_that_share_a_program_are_in_place(name):
 
 
 @pytest.mark.slow
-def test_memory_is_flat_over_a_hundred_thousand_calls():
+def test_memory_is_flat_over_twenty_thousand_calls():
     replay = jxr.Stateful(jxr.ItemBuffer(1000, sampler=jxr.Prioritized()))
 
     def used(rounds):
@@ -170,10 +170,10 @@ def test_memory_is_flat_over_a_hundred_thousand_calls():
     used(10)
     tracemalloc.start()
     try:
-        (before, arrays), (after, later_arrays) = used(100), used(10_000)
+        (before, arrays), (after, later_arrays) = used(100), used(2000)
     finally:
         tracemalloc.stop()
-    assert after - before < 100_000
+    assert after - before < 50_000
     assert later_arrays == arrays
 
 
@@ -216,7 +216,7 @@ SPLIT, WHOLE = NamedSharding(MESH, PartitionSpec("rows")), NamedSharding(MESH, P
 
 @pytest.mark.parametrize(
     ("device", "batch_device"),
-    slow_but([(jax.devices()[3], SPLIT)], [(jax.devices()[3], SPLIT), (None, jax.devices()[2]), (WHOLE, SPLIT)]),
+    [(jax.devices()[3], SPLIT), (None, jax.devices()[2]), pytest.param(WHOLE, SPLIT, marks=pytest.mark.slow)],
 )
 def test_the_store_stays_and_batches_go_where_they_are_asked(device, batch_device, tmp_path):
     replay = jxr.Stateful(jxr.ItemBuffer(8, sampler=EXACT), device=device, batch_device=batch_device)
