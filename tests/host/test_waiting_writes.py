@@ -16,8 +16,9 @@ from jaxreplay.base.settings import enable_x64
 from jaxreplay.checkpoint import saving
 from tests.buffers.support import EXACT, EXAMPLE, assert_same, bits, steps
 
+SLOW = pytest.mark.slow
 BUFFERS = {
-    "compact": jxr.TransitionBuffer(40, n_step=2, num_envs=2, compact=True, sampler=EXACT, min_size=24),
+    "transition": jxr.TransitionBuffer(40, num_envs=2, sampler=EXACT, min_size=24),
     "episode": jxr.EpisodeBuffer(60, 12, num_envs=2, min_size=3),
 }
 
@@ -29,7 +30,7 @@ def outcome(call):
         return type(error), str(error)
 
 
-@pytest.mark.parametrize("name", ["compact", pytest.param("episode", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["transition", pytest.param("episode", marks=SLOW)])
 def test_any_calls_give_what_the_pure_buffer_does(name):
     buffer, rng = BUFFERS[name], np.random.default_rng(0)
     replay, state, refused = jxr.Stateful(buffer), buffer.init(EXAMPLE), []
@@ -69,14 +70,33 @@ def test_any_calls_give_what_the_pure_buffer_does(name):
     assert_same(replay.get_all(), buffer.get_all(state))
 
 
-def test_a_draw_notices_when_evictions_leave_too_little():
-    replay = jxr.Stateful(jxr.TransitionBuffer(16, compact=True, min_size=10))
-    replay.extend(steps(np.arange(15)))
-    for _ in range(7):
+@pytest.mark.filterwarnings("ignore:min_size")
+@pytest.mark.parametrize("put", [np.asarray, jax.device_put], ids=["host", "device"])
+def test_a_draw_notices_when_evictions_leave_too_little(put):
+    replay = jxr.Stateful(jxr.EpisodeBuffer(16, 5, compact=True, min_size=10))
+    replay.extend(steps(np.arange(16), terminated=np.ones(16, bool)))
+    assert len(replay) == 15
+    replay.sample(1)
+    for _ in range(4):
+        replay.add(jax.tree.map(put, steps(0)))  # it stores two frames, and so evicts two episodes of one step
+    with pytest.raises(jxr.NotEnoughData, match="offers 8 items"):
         replay.sample(1)
-        replay.add(steps(0))
-    with pytest.raises(jxr.NotEnoughData, match="offers 9 items"):
-        replay.sample(1)
+
+
+def test_a_draw_notices_a_clear():
+    replay = jxr.Stateful(jxr.ItemBuffer(8))
+    replay.extend(np.arange(8))
+    replay.sample(4)
+    replay.clear()
+    with pytest.raises(jxr.NotEnoughData, match="offers 0 items"):
+        replay.sample(4)
+
+
+def test_a_step_like_an_earlier_one_but_for_its_shape_is_refused():
+    replay = jxr.Stateful(jxr.ItemBuffer(8))
+    replay.add(np.zeros((2, 3), np.float32))
+    with pytest.raises(ValueError, match=r"expected shape \(2, 3\), got shape \(3, 2\)"):
+        replay.add(np.zeros((3, 2), np.float32))
 
 
 def test_a_step_like_an_earlier_one_is_still_checked_by_its_values():
@@ -116,7 +136,7 @@ def test_every_dtype_and_memory_order_comes_back_bit_for_bit(x64):
     ("buffer", "put"),
     [
         (jxr.TransitionBuffer(9000), np.asarray),
-        pytest.param(jxr.EpisodeBuffer(9000, 600), jax.device_put, marks=pytest.mark.slow),
+        pytest.param(jxr.EpisodeBuffer(9000, 600), jax.device_put, marks=SLOW),
     ],
 )
 def test_forty_lengths_cost_at_most_ten_compilations(buffer, put, compilations):
@@ -139,7 +159,7 @@ LARGE = {
 }
 
 
-@pytest.mark.parametrize("name", ["n-step", pytest.param("frames", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["n-step", pytest.param("frames", marks=SLOW)])
 def test_writes_that_share_a_program_are_in_place(name):
     replay = jxr.Stateful(LARGE[name])
     for obs in (0, 1, 2):
@@ -184,6 +204,8 @@ def test_it_takes_a_queue():
     with pytest.raises(ValueError, match="room for 1 entries, got 2"):
         replay.extend(np.arange(2))
     replay.add(7)
+    with pytest.raises(ValueError, match="room for 0 entries, got 1"):
+        replay.add(8)
     assert (replay.take(3).data.tolist(), replay.room()) == ([0, 1, 2], 3)
     with pytest.raises(jxr.NotEnoughData):
         replay.take(2)
@@ -216,7 +238,11 @@ SPLIT, WHOLE = NamedSharding(MESH, PartitionSpec("rows")), NamedSharding(MESH, P
 
 @pytest.mark.parametrize(
     ("device", "batch_device"),
-    [(jax.devices()[3], SPLIT), (None, jax.devices()[2]), pytest.param(WHOLE, SPLIT, marks=pytest.mark.slow)],
+    [
+        (jax.devices()[3], SPLIT),
+        pytest.param(None, jax.devices()[2], marks=SLOW),
+        pytest.param(WHOLE, SPLIT, marks=SLOW),
+    ],
 )
 def test_the_store_stays_and_batches_go_where_they_are_asked(device, batch_device, tmp_path):
     replay = jxr.Stateful(jxr.ItemBuffer(8, sampler=EXACT), device=device, batch_device=batch_device)
@@ -244,19 +270,20 @@ def test_load_first_frees_a_store_that_holds_nothing_and_no_other(tmp_path, monk
     replay = jxr.Stateful(jxr.ItemBuffer(8))
     replay.add(5)
     replay.save(tmp_path)
-    replay.init(0)
 
     def fail(*_):
         raise OSError(f"alive: {column() is not None}")
 
     with monkeypatch.context() as patch:
         patch.setattr(saving, "load_opened", fail)
-        for held in ([], [7]):
+        for held in ([], [7], [jax.device_put(np.int32(7))]):
+            replay.init(0)
+            for entry in held:
+                replay.add(entry)
             column = weakref.ref(replay.state.store.table.columns)
             with pytest.raises(OSError, match=f"alive: {bool(held)}"):
                 replay.load(tmp_path)
             assert len(replay) == len(held)
-            replay.add(7)
     replay.init(0)
     replay.load(tmp_path)
     assert replay.newest(1).data.tolist() == [5]

@@ -1,4 +1,4 @@
-"""`convert` between buffers of many settings, against the list model."""
+"""`convert` between all pairs of a grid of settings, against the list model."""
 
 import copy
 import dataclasses
@@ -32,11 +32,10 @@ GRID = {
     "flat-episode": jxr.EpisodeBuffer(70, LONGEST + 1),
     "flat-strided": jxr.SequenceBuffer(24, 4, stride=3, num_envs=2, sampler=EXACT),
 }
-# Each buffer is a source and a target. The number of environments grows, shrinks and stays, with and without a stride.
 PAIRS = [
-    *itertools.pairwise(["compact", "episode", "single", "cross", "n-step", "episode", "cross"]),
-    *itertools.pairwise(["flat", "flat-episode", "flat-strided", "flat-strided", "flat", "flat-strided"]),
-    ("single", "single"),
+    pytest.param(a, b, marks=[pytest.mark.slow] * ((a, b) != ("n-step", "compact")))
+    for a, b in itertools.product(GRID, GRID)
+    if GRID[a].frame_stack == GRID[b].frame_stack
 ]
 
 
@@ -105,10 +104,8 @@ def check_items(buffer, state, model):
     return items
 
 
-@pytest.mark.parametrize(
-    ("a", "b"), [("n-step", "compact"), *(pytest.param(*p, marks=pytest.mark.slow) for p in PAIRS)]
-)
-def test_a_pair_against_the_model(a, b):
+@pytest.mark.parametrize(("a", "b"), PAIRS)
+def test_every_pair_against_the_model(a, b):
     for seed in range(8):
         (state, source), target = source_of(a, seed), GRID[b]
         with warnings.catch_warnings(record=True) as left_out:
