@@ -22,6 +22,7 @@ from jaxreplay.host import device_names
 from jaxreplay.host.core import Core, in_turn
 from jaxreplay.host.draw_methods import DrawMethods
 from jaxreplay.host.write_methods import WriteMethods
+from jaxreplay.storage.bits import is_key
 
 BatchT = TypeVar("BatchT", bound=Batch, covariant=True, default=Batch[Data])
 StreamBatch = TypeVar("StreamBatch", bound=Batch)
@@ -160,4 +161,6 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
 
 def _own_host_copy(array: jax.Array) -> Any:
     """On a CPU, NumPy would otherwise get a view of the very memory that the next write changes."""
+    if is_key(array.dtype):  # which NumPy cannot hold
+        return jnp.copy(array)
     return np.array(array) if any(device.platform == "cpu" for device in array.devices()) else np.asarray(array)

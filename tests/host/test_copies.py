@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxreplay as jxr
-from tests.buffers.support import assert_same, held
+from tests.buffers.support import assert_same, bits, held
 
 BUFFER = jxr.ItemBuffer(8)
 MESH = jax.make_mesh((2, 1), ("rows", "columns"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
@@ -38,6 +38,12 @@ def test_a_write_to_either_leaves_the_other_alone(duplicate):
     assert (len(other), len(replay)) == (4, 3)
     replay.add(8)
     assert [held(BUFFER, each.state).data.tolist() for each in (replay, other)] == [[0, 1, 2, 8], [0, 1, 2, 7]]
+
+
+def test_a_store_of_typed_keys_pickles():
+    replay, key = jxr.Stateful(jxr.TransitionBuffer(4, compact=True)), jax.random.key(1)
+    replay.init(jxr.Transition(key, 0, 0.0, key, terminated=False, truncated=None))
+    assert bits(pickled(replay).state) == bits(replay.state)
 
 
 def test_what_pickle_is_given_outlasts_the_next_write():
