@@ -11,7 +11,7 @@ from jaxreplay.base.settings import check_choice
 from jaxreplay.base.step import Transition
 from jaxreplay.base.types import ArrayLike, PyTree
 from jaxreplay.datasets.gaps import beyond_rounding, find_gaps, first_gap
-from jaxreplay.datasets.steps import Flags, check_columns, check_successors, stack_lists
+from jaxreplay.datasets.step_checks import Flags, check_columns, check_successors, stack_lists
 
 
 def from_arrays(

@@ -3,8 +3,8 @@
 from jaxreplay.base.paths import PathLike
 from jaxreplay.base.step import Transition
 from jaxreplay.datasets.arrays import from_file
+from jaxreplay.datasets.column_files import local_file, read_table
 from jaxreplay.datasets.libraries import require
-from jaxreplay.datasets.tables import local_file, read_table
 
 _OTHERS = "Minari's datasets go to load_minari, OGBench's to load_ogbench, and any other arrays to from_arrays."
 

@@ -12,7 +12,7 @@ from jaxreplay.base.validation import check_range, validate_array
 from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.stream import StreamBuffer
 from jaxreplay.datasets.libraries import require
-from jaxreplay.datasets.steps import check_steps, named_leaves
+from jaxreplay.datasets.step_checks import check_steps, named_leaves
 from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.bits import is_key
 from jaxreplay.transfer.chunked_writes import chunk_steps, extend_in_chunks

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxreplay.base.step import Transition
-from jaxreplay.datasets.steps import Flags, named_leaves
+from jaxreplay.datasets.step_checks import Flags, named_leaves
 
 Comparison = Callable[[NDArray[Any], NDArray[Any]], Flags]
 """Which rows of two arrays of one shape differ."""

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from jaxreplay.base.step import Transition
-from jaxreplay.datasets.episodes import from_episodes
 from jaxreplay.datasets.libraries import require
+from jaxreplay.datasets.whole_episodes import from_episodes
 
 EXTRAS = "jaxreplay_extras"
 """The key in an episode's infos under which the steps' extras lie, after one row for the reset."""

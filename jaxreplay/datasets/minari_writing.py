@@ -17,7 +17,7 @@ from jaxreplay.base.types import PyTree
 from jaxreplay.datasets.gaps import at_all, find_gaps, first_gap, in_chunks
 from jaxreplay.datasets.libraries import require
 from jaxreplay.datasets.minari_reading import EXTRAS, import_minari, locate
-from jaxreplay.datasets.steps import Flags, check_steps
+from jaxreplay.datasets.step_checks import Flags, check_steps
 
 
 def save_minari(steps: Transition, dataset_id: str, *, observation_space: Any, action_space: Any) -> None:

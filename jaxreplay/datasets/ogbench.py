@@ -7,7 +7,7 @@ import numpy as np
 from jaxreplay.base.paths import PathLike
 from jaxreplay.base.step import Transition
 from jaxreplay.datasets.arrays import from_file
-from jaxreplay.datasets.tables import local_file, read_table
+from jaxreplay.datasets.column_files import local_file, read_table
 
 _OTHERS = "Minari's datasets go to load_minari, D4RL's to load_d4rl, and any other arrays to from_arrays."
 

@@ -14,7 +14,7 @@ from jaxreplay.base.settings import Settings, check_count, check_size, compiled,
 from jaxreplay.base.step import Transition
 from jaxreplay.base.types import PyTree, Shape
 from jaxreplay.base.validation import as_array, check_key, spec_of, validate_flags
-from jaxreplay.envs.checks import as_at_reset, check_per_env, check_returned, check_step, strongly_typed
+from jaxreplay.envs.call_checks import as_at_reset, check_per_env, check_returned, check_step, strongly_typed
 
 Running = tuple[PyTree, PyTree]
 """The `env_state` and `obs` of one environment, or of many along a leading axis."""

@@ -13,7 +13,7 @@ from jaxreplay.base.settings import check_size
 from jaxreplay.base.types import PyTree
 from jaxreplay.base.validation import spec_of
 from jaxreplay.envs.auto_reset import AutoReset
-from jaxreplay.envs.checks import as_at_reset
+from jaxreplay.envs.call_checks import as_at_reset
 
 Randomization = Callable[[Any], tuple[Any, Any]]
 """Takes a model, and returns a batch of models and its `in_axes`."""

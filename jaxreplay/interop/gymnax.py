@@ -10,7 +10,7 @@ from jaxreplay.base.settings import Settings, env_shape
 from jaxreplay.base.step import Transition
 from jaxreplay.base.types import PyTree
 from jaxreplay.base.validation import check_key, spec_of
-from jaxreplay.envs.checks import check_step, strongly_typed
+from jaxreplay.envs.call_checks import check_step, strongly_typed
 
 __all__ = ["GymnaxEnv", "GymnaxState", "to_transition"]
 

@@ -11,7 +11,7 @@ import pytest
 
 import jaxreplay as jxr
 from jaxreplay.datasets import from_arrays, from_episodes
-from jaxreplay.datasets.steps import check_steps
+from jaxreplay.datasets.step_checks import check_steps
 
 
 def model(terminated, truncated, gap):

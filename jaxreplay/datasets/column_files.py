@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxreplay.base.paths import PathLike, absolute
-from jaxreplay.datasets.steps import as_flags, as_numpy, as_rows
+from jaxreplay.datasets.step_checks import as_flags, as_numpy, as_rows
 
 _FLAGS = ("terminals", "timeouts", "valids", "masks")
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from jaxreplay.base.step import Transition
-from jaxreplay.datasets.steps import as_flags, as_numpy, as_rows, stack_lists
+from jaxreplay.datasets.step_checks import as_flags, as_numpy, as_rows, stack_lists
 
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
