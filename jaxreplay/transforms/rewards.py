@@ -6,22 +6,35 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.node import Node, check_made_with, check_state
+from jaxreplay.base.node import Node, check_state
 from jaxreplay.base.numerics import saturating_add, select
-from jaxreplay.base.settings import Scalar, Settings, check_number, compiled, env_shape
-from jaxreplay.base.sharding import gathered, is_split
-from jaxreplay.base.types import ArrayLike, Shape
-from jaxreplay.base.validation import as_array, float_spec, leading_shape, validate, validate_array, validate_flags
+from jaxreplay.base.settings import Scalar, check_number, compiled
+from jaxreplay.base.types import ArrayLike, AxisName, Shape
+from jaxreplay.base.validation import (
+    as_array,
+    leading_shape,
+    validate,
+)
 from jaxreplay.transforms.moments import Moments, Sum, as_counts, split_usable, take_in, zeros_for
 from jaxreplay.transforms.normalizers import scale_down, standard_scaling
+from jaxreplay.transforms.reward_stream import RewardStream
 
 
 class RewardNormalizerState(Node):
     """The state of a `RewardNormalizer`."""
 
-    returns: jax.Array  # [*E, *R], each open episode's rewards, the older ones discounted
-    moments: Moments  # [*R], of those returns
-    dropped: Sum  # [*R]
+    returns: jax.Array  # [*E, *R], the sum of each open episode's rewards, with the older ones discounted
+    moments: Moments  # [*R], the moments of all the returns seen
+    dropped: Sum  # [*R], how many returns were left out
+
+
+class BoundedRewardNormalizerState(RewardNormalizerState):
+    """The state of a `RewardNormalizer` that has a `max_return`.
+
+    The added field is in a subclass so that other states keep the fields that earlier releases saved.
+    """
+
+    largest: jax.Array  # [*R], the largest absolute return seen
 
 
 class EpisodeStats(Node):
@@ -43,46 +56,14 @@ class EpisodeStats(Node):
 class EpisodeTrackerState(Node):
     """The state of an `EpisodeTracker`."""
 
-    total: Sum  # [*E, *R], of each open episode
-    length: jax.Array  # [*E], likewise
+    total: Sum  # [*E, *R], the sum of each open episode's rewards
+    length: jax.Array  # [*E], how many steps each open episode has had
     finished: EpisodeStats
     dropped: Sum  # [*E, *R]
 
 
-class RewardStream(Settings):
-    """Takes one step at a time, from one environment (`E` is no axis) or from `num_envs`."""
-
-    num_envs: int | None
-
-    def __post_init__(self) -> None:
-        env_shape(self.num_envs)
-
-    @property
-    def _env_shape(self) -> Shape:
-        return env_shape(self.num_envs)
-
-    def _reward_spec(self, example: Any) -> Any:
-        abstract = isinstance(example, jax.ShapeDtypeStruct)
-        return float_spec("example_reward", example if abstract else as_array("example_reward", example))
-
-    def _validate_step(
-        self, like: jax.Array, envs: Shape, rewards: ArrayLike, done: ArrayLike, mask: ArrayLike | None
-    ) -> tuple[Any, ...]:
-        """Checks a step for a state whose rewards are `like`, of environments `envs`."""
-        check_made_with("num_envs", envs[0] if len(envs) == 1 else envs or None, self.num_envs)
-        remedy = f"It has one reward like init's example for each environment, and num_envs is {self.num_envs}."
-        if not is_split(like):
-            rewards, done, mask = gathered((rewards, done, mask))
-        rewards = validate_array("rewards", rewards, like.shape, like.dtype, remedy)
-        return (
-            rewards,
-            validate_flags("done", done, envs),
-            None if mask is None else validate_flags("mask", mask, envs),
-        )
-
-
 @dataclasses.dataclass(frozen=True)
-class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
+class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count", "max_return")):
     """Divides rewards by the running standard deviation of the discounted return.
 
     Each step sets an environment's return `G` to `gamma * G + reward`, takes the returns of all environments into a
@@ -100,6 +81,9 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
         clip: The largest magnitude that `normalize` returns. `math.inf` turns clipping off.
         prior_count: The statistics start as if they had seen this many samples of mean 0 and variance 1, which are
             never removed. With 0 they are exact, and the standard deviation is 1 until data comes.
+        max_return: If given, the divisor is at least the largest `abs(G)` seen, divided by this, as in SimbaV2. No
+            return seen so far is then scaled beyond it, so it can be the edge of a critic's bins. `init` must know
+            whether there is one, and its value may change later.
 
     Examples:
         >>> import jaxreplay as jxr
@@ -114,6 +98,7 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
     num_envs: int | None = None
     clip: Scalar = 10.0
     prior_count: Scalar = 1.0
+    max_return: Scalar | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -121,6 +106,9 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
         check_number("clip", self.clip, 0, ends="(]")
         check_number("prior_count", self.prior_count, 0, ends="[)")
         self._allow_large_count("prior_count")
+        if self.max_return is not None:
+            check_number("max_return", self.max_return, 0, ends="(]")
+            self._allow_large_count("max_return")
 
     def init(self, example_reward: Any) -> RewardNormalizerState:
         """Makes a state that has seen no step.
@@ -130,10 +118,19 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
         """
         like = self._reward_spec(example_reward)
         returns = jnp.zeros((*self._env_shape, *like.shape), like.dtype)
-        return RewardNormalizerState(returns, Moments.prior(like, self.prior_count), zeros_for(like))
+        fields = returns, Moments.prior(like, self.prior_count), zeros_for(like)
+        if self.max_return is None:
+            return RewardNormalizerState(*fields)
+        return BoundedRewardNormalizerState(*fields, jnp.zeros(like.shape, like.dtype))
 
     def update(
-        self, state: RewardNormalizerState, rewards: ArrayLike, *, done: ArrayLike, mask: ArrayLike | None = None
+        self,
+        state: RewardNormalizerState,
+        rewards: ArrayLike,
+        *,
+        done: ArrayLike,
+        mask: ArrayLike | None = None,
+        axis_name: AxisName = None,
     ) -> RewardNormalizerState:
         """Takes in one step of each environment, and returns the new state.
 
@@ -145,13 +142,28 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
                 two lack that axis.
             done: Bools `[num_envs]`, true where the step ended its episode, by termination or truncation.
             mask: Bools `[num_envs]`, false for an environment that did not step.
+            axis_name: The name of a mapped axis whose devices all take in each other's returns, and so share one
+                scale. Each device has a state of its own, and `num_envs` counts its own environments.
         """
-        check_state(state, RewardNormalizerState)
-        envs = leading_shape("state", state.returns, state.moments.mean.high)
-        return self._update(state, *self._validate_step(state.returns, envs, rewards, done, mask))
+        envs = self._envs_of(state)
+        return self._update(state, *self._validate_step(state.returns, envs, rewards, done, mask), axis_name=axis_name)
+
+    def end_episodes(self, state: RewardNormalizerState, mask: ArrayLike | None = None) -> RewardNormalizerState:
+        """Forgets the running return of environments that were reset in mid-episode, and returns the new state.
+
+        The statistics stay as they are. Call it wherever you call a buffer's `end_episodes`.
+
+        Args:
+            state: What `init` or `update` returned.
+            mask: Bools `[num_envs]`, true for the environments that were reset. None means all.
+        """
+        envs = self._envs_of(state)
+        return _end_returns(state, self._validate_ends(state.returns, envs, mask))
 
     def normalize(self, state: RewardNormalizerState, rewards: ArrayLike) -> jax.Array:
         """Scales rewards to `clip(rewards / max(std, 1e-8))`. The state does not learn from them.
+
+        With `max_return`, the divisor is `max(std, 1e-8, largest abs(G) / max_return)`.
 
         Args:
             state: What `init` or `update` returned.
@@ -160,7 +172,7 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
         Returns:
             Floats shaped like `rewards`.
         """
-        check_state(state, RewardNormalizerState)
+        self._check_state(state)
         rewards, like = as_array("rewards", rewards), state.moments.mean.high
         return self._normalize(state, validate("rewards", rewards, like, leading_shape("rewards", rewards, like)))
 
@@ -170,21 +182,44 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count")):
         counts: jax.Array = as_counts(state.dropped)
         return counts
 
+    def _check_state(self, state: RewardNormalizerState) -> None:
+        check_state(state, RewardNormalizerState)
+        if self.max_return is not None and not isinstance(state, BoundedRewardNormalizerState):
+            raise ValueError(
+                "max_return: the state was made without one, so it has not kept the largest return. "
+                "Use max_return=None with this state, or init a new one."
+            )
+
+    def _envs_of(self, state: RewardNormalizerState) -> Shape:
+        """Checks a state, and gives its `[*E]`."""
+        self._check_state(state)
+        return leading_shape("state", state.returns, state.moments.mean.high)
+
     @compiled
     def _update(
-        self, state: RewardNormalizerState, rewards: jax.Array, done: jax.Array, mask: jax.Array | None
+        self,
+        state: RewardNormalizerState,
+        rewards: jax.Array,
+        done: jax.Array,
+        mask: jax.Array | None,
+        *,
+        axis_name: AxisName,
     ) -> RewardNormalizerState:
         earlier = jnp.asarray(self.gamma, rewards.dtype) * state.returns
         returns = earlier + (rewards if mask is None else select(mask, rewards, 0))
-        moments, dropped = take_in(state.moments, state.dropped, returns, mask)
+        moments, dropped = take_in(state.moments, state.dropped, returns, mask, axis_name=axis_name)
+        if isinstance(state, BoundedRewardNormalizerState):
+            state = state.replace(largest=_largest_of(returns, mask, state.largest, axis_name))
         returns = _restart(done, jnp.where(split_usable(returns, None)[0], returns, earlier))
         returns = returns if mask is None else select(mask, returns, state.returns)
-        return RewardNormalizerState(returns, moments, dropped)
+        return state.replace(returns=returns, moments=moments, dropped=dropped)
 
     @compiled
     def _normalize(self, state: RewardNormalizerState, rewards: jax.Array) -> jax.Array:
-        mean, std, clip = standard_scaling(state.moments, self.clip)
-        return scale_down(rewards, (jnp.zeros_like(mean), std, clip))
+        mean, divisor, clip = standard_scaling(state.moments, self.clip)
+        if self.max_return is not None and isinstance(state, BoundedRewardNormalizerState):
+            divisor = jnp.maximum(divisor, state.largest / jnp.asarray(self.max_return, divisor.dtype))
+        return scale_down(rewards, (jnp.zeros_like(mean), divisor, clip))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -237,6 +272,18 @@ class EpisodeTracker(RewardStream):
         check_state(state, EpisodeTrackerState)
         return _track(state, *self._validate_step(state.total.high, state.length.shape, rewards, done, mask))
 
+    def end_episodes(self, state: EpisodeTrackerState, mask: ArrayLike | None = None) -> EpisodeTrackerState:
+        """Forgets the open episode's total and length in environments that were reset, and returns the new state.
+
+        Such an episode is not reported or counted. Call it wherever you call a buffer's `end_episodes`.
+
+        Args:
+            state: What `init` or `update` returned.
+            mask: Bools `[num_envs]`, true for the environments that were reset. None means all.
+        """
+        check_state(state, EpisodeTrackerState)
+        return _end_totals(state, self._validate_ends(state.total.high, state.length.shape, mask))
+
     def read(self, state: EpisodeTrackerState) -> EpisodeStats:
         """Reports each environment's last finished episode, and how many it has finished.
 
@@ -245,7 +292,7 @@ class EpisodeTracker(RewardStream):
                 `num_envs` they lack that axis.
         """
         check_state(state, EpisodeTrackerState)
-        # Copies, so that they outlive a donation of the state.
+        # The result is a copy, so it stays usable after the state is donated.
         stats: EpisodeStats = jax.tree.map(jnp.array, state.finished)
         return stats
 
@@ -269,6 +316,23 @@ def _track(
     dropped = state.dropped.add(spoiled.astype(rewards.dtype))
     stepped = EpisodeTrackerState(_restart(done, total), _restart(done, length), finished, dropped)
     return stepped if mask is None else select(mask, stepped, state)
+
+
+@compiled
+def _end_returns(state: RewardNormalizerState, ended: jax.Array) -> RewardNormalizerState:
+    return state.replace(returns=_restart(ended, state.returns))
+
+
+@compiled
+def _end_totals(state: EpisodeTrackerState, ended: jax.Array) -> EpisodeTrackerState:
+    return state.replace(total=_restart(ended, state.total), length=_restart(ended, state.length))
+
+
+def _largest_of(returns: jax.Array, mask: jax.Array | None, so_far: jax.Array, axis_name: AxisName) -> jax.Array:
+    """The largest magnitude among `so_far` and the usable returns of all environments and devices."""
+    sizes = jnp.where(split_usable(returns, mask)[0], jnp.abs(jax.lax.stop_gradient(returns)), 0)
+    largest = sizes.max(tuple(range(returns.ndim - so_far.ndim)))
+    return jnp.maximum(so_far, largest if axis_name is None else jax.lax.pmax(largest, axis_name))
 
 
 def _restart(done: jax.Array, running: Any) -> Any:

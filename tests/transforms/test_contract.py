@@ -73,12 +73,12 @@ def normalized(subject, state, data):
 
 def scaled(subject, state, data):
     state = subject.update(state, data["reward"], done=data["done"], mask=data["mask"])
-    return state, subject.normalize(state, data["reward"])
+    return subject.end_episodes(state, ~data["mask"]), subject.normalize(state, data["reward"])
 
 
 def tracked(subject, state, data):
     state = subject.update(state, data["reward"], done=data["done"], mask=data["mask"])
-    return state, subject.read(state)
+    return subject.end_episodes(state, ~data["mask"]), subject.read(state)
 
 
 def ranked(subject, state, data):
@@ -103,7 +103,7 @@ CASES = {
     "window": Case(jxr.RunningAveragedWindow(4), averaged, ITEM),
     "standard": Case(jxr.StandardNormalizer(clip=1), normalized, ITEM),
     "minmax": Case(jxr.MinMaxNormalizer({"x": jxr.Box(-2, [2, np.inf])}), normalized, ITEM),
-    "reward": Case(jxr.RewardNormalizer(0.9, num_envs=ENVS), scaled, (0.0,)),
+    "reward": Case(jxr.RewardNormalizer(0.9, num_envs=ENVS, max_return=1.5), scaled, (0.0,)),
     "tracker": Case(jxr.EpisodeTracker(num_envs=ENVS), tracked, (0.0,)),
     "percentiles": Case(jxr.PercentileScale(rate=0.5, floor=0.01), ranked),
     "trace": Case(jxr.EligibilityTrace((2, 2), "accumulating"), traced),
@@ -210,7 +210,9 @@ def test_lowers_for_accelerators(case):
 
 def test_state_and_result_types_are_exported(case):
     nodes = [node for node in (case.init(), case.expected) if dataclasses.is_dataclass(node)]
-    assert all(getattr(jxr, type(node).__name__) is type(node) for node in (case.subject, *nodes))
+    assert all(
+        isinstance(node, getattr(jxr, type(node).__name__.removeprefix("Bounded"))) for node in (case.subject, *nodes)
+    )
 
 
 @pytest.mark.parametrize(
@@ -235,6 +237,7 @@ def test_state_and_result_types_are_exported(case):
         ("clip", lambda: jxr.StandardNormalizer(clip=0)),
         ("space", lambda: jxr.MinMaxNormalizer(jxr.Discrete(2))),
         ("gamma", lambda: jxr.RewardNormalizer(1.1)),
+        ("max_return", lambda: jxr.RewardNormalizer(0.9, max_return=0)),
         ("num_envs", lambda: jxr.EpisodeTracker(num_envs=0)),
         ("kind", lambda: jxr.EligibilityTrace(2, "dutch")),
         ("lr", lambda: jxr.sgd_optimizer(-0.1, maximize=False)),
