@@ -33,7 +33,7 @@ def gae(
     values: ArrayLike,
     next_values: ArrayLike,
     *,
-    terminated: ArrayLike,
+    terminated: ArrayLike | None,
     truncated: ArrayLike | None,
     gamma: ArrayLike,
     lam: ArrayLike,
@@ -52,7 +52,7 @@ def gae(
         values: The value of each step's `obs`, shaped like `rewards`.
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
         terminated: Bools, true where an episode and its value end. They have the shape of `rewards`, or only its
-            leading axes if each step has several rewards.
+            leading axes if each step has several rewards. None means never, as in an imagined rollout.
         truncated: Bools shaped like `terminated`, true where an episode is cut short and its value goes on, as at a
             time limit. None means never.
         gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `terminated`.
@@ -108,7 +108,7 @@ def td_advantage(
     values: ArrayLike,
     next_values: ArrayLike,
     *,
-    terminated: ArrayLike,
+    terminated: ArrayLike | None,
     gamma: ArrayLike,
     mask: ArrayLike | None = None,
     stop_gradient: bool = True,
@@ -122,7 +122,7 @@ def td_advantage(
         values: The value of each step's `obs`, shaped like `rewards`.
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
         terminated: Bools, true where an episode and its value end. They have the shape of `rewards`, or only its
-            leading axes if each step has several rewards.
+            leading axes if each step has several rewards. None means never, as in an imagined rollout.
         gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `terminated`.
         mask: Bools shaped like `terminated`, false for padding. Such a row gives 0 and is never read.
         stop_gradient: Whether the result is a constant under differentiation.
@@ -159,7 +159,7 @@ def monte_carlo_advantage(
     values: ArrayLike,
     next_values: ArrayLike,
     *,
-    terminated: ArrayLike,
+    terminated: ArrayLike | None,
     truncated: ArrayLike | None,
     gamma: ArrayLike,
     mask: ArrayLike | None = None,
@@ -176,7 +176,7 @@ def monte_carlo_advantage(
         values: The value of each step's `obs`, shaped like `rewards`.
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
         terminated: Bools, true where an episode and its value end. They have the shape of `rewards`, or only its
-            leading axes if each step has several rewards.
+            leading axes if each step has several rewards. None means never, as in an imagined rollout.
         truncated: Bools shaped like `terminated`, true where an episode is cut short and its value goes on, as at a
             time limit. None means never.
         gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `terminated`.
@@ -223,7 +223,7 @@ def vtrace(
     next_values: ArrayLike,
     *,
     ratios: ArrayLike,
-    terminated: ArrayLike,
+    terminated: ArrayLike | None,
     truncated: ArrayLike | None,
     gamma: ArrayLike,
     lam: ArrayLike = 1.0,
@@ -249,7 +249,7 @@ def vtrace(
         ratios: The probability of each step's action under the policy being learned, divided by that under the policy
             that acted. It is no logarithm, and is shaped like `rewards` or `terminated`.
         terminated: Bools, true where an episode and its value end. They have the shape of `rewards`, or only its
-            leading axes if each step has several rewards.
+            leading axes if each step has several rewards. None means never, as in an imagined rollout.
         truncated: Bools shaped like `terminated`, true where an episode is cut short and its value goes on, as at a
             time limit. None means never.
         gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `terminated`.

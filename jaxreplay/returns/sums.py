@@ -12,7 +12,7 @@ from jaxreplay.returns.trajectory import Trajectory, along_time
 def discounted_returns(
     rewards: ArrayLike,
     *,
-    done: ArrayLike,
+    done: ArrayLike | None,
     gamma: ArrayLike = 1.0,
     horizon: int | jax.Array | None = None,
     mask: ArrayLike | None = None,
@@ -27,7 +27,7 @@ def discounted_returns(
     Args:
         rewards: The reward of each step, `[T]` or any shape with time on `time_axis`, such as `[T, num_envs]`.
         done: Bools, true on an episode's last step. They have the shape of `rewards`, or only its leading axes if each
-            step has several rewards.
+            step has several rewards. None means never.
         gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `done`.
         horizon: The most rewards in one sum, an integer scalar of at least 1 that may be traced. None sets no limit.
         mask: Bools shaped like `done`, false for padding. Such a row gives 0, is never read, and ends the episode
@@ -66,7 +66,7 @@ def _discounted_returns(steps: Trajectory) -> jax.Array:
 
 
 def episode_totals(
-    rewards: ArrayLike, *, done: ArrayLike, mask: ArrayLike | None = None, time_axis: int | None = None
+    rewards: ArrayLike, *, done: ArrayLike | None, mask: ArrayLike | None = None, time_axis: int | None = None
 ) -> jax.Array:
     """Gives every step the undiscounted sum of all rewards of its episode, earlier ones included.
 
@@ -75,7 +75,7 @@ def episode_totals(
     Args:
         rewards: The reward of each step, `[T]` or any shape with time on `time_axis`, such as `[T, num_envs]`.
         done: Bools, true on an episode's last step. They have the shape of `rewards`, or only its leading axes if each
-            step has several rewards.
+            step has several rewards. None means never.
         mask: Bools shaped like `done`, false for padding. Such a row gives 0, is never read, and ends the episode
             before it.
         time_axis: Which axis is time. It is required when `rewards` has more than one axis.
@@ -88,11 +88,13 @@ def episode_totals(
         >>> jxr.episode_totals([1, 2, 3, 4, 5], done=[0, 1, 0, 0, 0]).tolist()
         [3.0, 3.0, 12.0, 12.0, 12.0]
     """
-    return along_time(_episode_totals, time_axis, False, rewards=rewards, done=done, gamma=1, mask=mask)
+    return along_time(_episode_totals, time_axis, False, rewards=rewards, done=done, mask=mask)
 
 
 def _episode_totals(steps: Trajectory) -> jax.Array:
-    # An episode's first return is its total. Summing that alone, with time reversed, copies it exactly.
+    # The return of an episode's first step is the episode's total. With every other return set to 0, a second sum that
+    # runs forward in time copies that total to each step of the episode, without rounding.
+    steps = steps.replace(gamma=jnp.ones((), steps.rewards.dtype))
     starts = jnp.roll(steps.ends, 1, axis=0)
     totals = jnp.where(starts, _discounted_returns(steps), 0)
     return _discounted_returns(Trajectory(totals[::-1], starts[::-1], gamma=steps.gamma))[::-1]

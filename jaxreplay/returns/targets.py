@@ -16,7 +16,7 @@ def lambda_returns(
     rewards: ArrayLike,
     next_values: ArrayLike,
     *,
-    terminated: ArrayLike,
+    terminated: ArrayLike | None,
     truncated: ArrayLike | None,
     gamma: ArrayLike,
     lam: ArrayLike,
@@ -32,7 +32,7 @@ def lambda_returns(
         rewards: The reward of each step, `[T]` or any shape with time on `time_axis`, such as `[T, num_envs]`.
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
         terminated: Bools, true where an episode and its value end. They have the shape of `rewards`, or only its
-            leading axes if each step has several rewards.
+            leading axes if each step has several rewards. None means never, as in an imagined rollout.
         truncated: Bools shaped like `terminated`, true where an episode is cut short and its value goes on, as at a
             time limit. None means never.
         gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `terminated`.
@@ -78,7 +78,7 @@ def n_step_returns(
     rewards: ArrayLike,
     next_values: ArrayLike,
     *,
-    terminated: ArrayLike,
+    terminated: ArrayLike | None,
     truncated: ArrayLike | None,
     gamma: ArrayLike,
     n: int | jax.Array,
@@ -95,7 +95,7 @@ def n_step_returns(
         rewards: The reward of each step, `[T]` or any shape with time on `time_axis`, such as `[T, num_envs]`.
         next_values: The value of each step's true `next_obs`, shaped like `rewards`.
         terminated: Bools, true where an episode and its value end. They have the shape of `rewards`, or only its
-            leading axes if each step has several rewards.
+            leading axes if each step has several rewards. None means never, as in an imagined rollout.
         truncated: Bools shaped like `terminated`, true where an episode is cut short and its value goes on, as at a
             time limit. None means never.
         gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `terminated`.
@@ -138,7 +138,7 @@ def retrace(
     next_values: ArrayLike,
     *,
     next_ratios: ArrayLike,
-    terminated: ArrayLike,
+    terminated: ArrayLike | None,
     truncated: ArrayLike | None,
     gamma: ArrayLike,
     lam: ArrayLike = 1.0,
@@ -158,7 +158,7 @@ def retrace(
         next_ratios: The probability of the action taken at `next_obs` under the target policy, divided by that under
             the policy that acted. It is shaped like `rewards` or `terminated`.
         terminated: Bools, true where an episode and its value end. They have the shape of `rewards`, or only its
-            leading axes if each step has several rewards.
+            leading axes if each step has several rewards. None means never, as in an imagined rollout.
         truncated: Bools shaped like `terminated`, true where an episode is cut short and its value goes on, as at a
             time limit. None means never.
         gamma: The discount, as a scalar in `[-1, 1]` or an array shaped like `terminated`.

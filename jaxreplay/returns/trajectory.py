@@ -1,8 +1,7 @@
-"""Checks the arguments of a return function and brings them into one time-major form."""
+"""Brings the arguments of a return function into one time-major form, and runs its estimator on them."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,31 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.base.node import Node
-from jaxreplay.base.numerics import float_dtype
-from jaxreplay.base.settings import check_axis, check_choice, check_count, check_number, compiled
+from jaxreplay.base.settings import check_choice, compiled
 from jaxreplay.base.sharding import gathered, is_split
-from jaxreplay.base.types import Shape
-from jaxreplay.base.validation import as_array, validate_array, validate_flags
+from jaxreplay.base.validation import as_array
+from jaxreplay.returns.arguments import check_arguments, check_time_axis
 
 Result = TypeVar("Result")
-
-_DATA = ("rewards", "values", "next_values", "next_q", "ratios", "next_ratios")
-_ONE_A_STEP = (
-    "Each reward needs its own entry: values are those of each step's obs, and next_values those of its true "
-    "next_obs. Shifting one array by a row gives the wrong one after an auto-reset."
-)
 
 
 class Trajectory(Node):
     """The arguments of one call, or one row of them.
 
-    An estimator sees each as a scalar or as `[T, ...]` with the rank of `rewards`, flags having
-    size 1 on the axes that they lack. Those that its function does not take are None.
+    An estimator sees each argument as a scalar, or as `[T, ...]` with the rank of `rewards`. The flags have size 1 on
+    the trailing axes that they were given without. An argument that the function does not take is None.
     """
 
     rewards: jax.Array
     terminated: jax.Array
-    truncated: Any = np.False_  # for an estimator, also the last row and those before masked ones
+    truncated: Any = np.False_  # an estimator also finds it set on the last row and before each masked row
     values: Any = None
     next_values: Any = None
     next_q: Any = None
@@ -49,7 +41,7 @@ class Trajectory(Node):
 
     @property
     def ends(self) -> jax.Array:
-        """Where nothing of the following row may be read."""
+        """The rows after which a sum stops, so that nothing of the following row may be read."""
         return jnp.logical_or(self.terminated, self.truncated)
 
     def inside(self, x: jax.Array) -> jax.Array:
@@ -71,15 +63,15 @@ def along_time(
 ) -> Result:
     """Checks a function's `arguments`, and runs its `estimator` on them with time as axis 0."""
     rewards = arguments["rewards"] = as_array("rewards", arguments["rewards"])
-    return evaluate(estimator, _check_time_axis(time_axis, rewards.shape), stop_gradient, **arguments)
+    return evaluate(estimator, check_time_axis(time_axis, rewards.shape), stop_gradient, **arguments)
 
 
 def evaluate(
     estimator: Callable[[Trajectory], Result], axis: int | None, stop_gradient: bool, **arguments: Any
 ) -> Result:
-    """`along_time` for a checked `axis`, or None where the steps stand alone."""
+    """`along_time` for a time axis that is already checked. With `axis=None`, each step stands alone."""
     check_choice("stop_gradient", stop_gradient, (True, False))
-    fields = _check_arguments(arguments, axis)
+    fields = check_arguments(arguments, axis)
     if axis is not None and any(is_split(field, slice(axis, axis + 1)) for field in fields.values()):
         fields = gathered(fields)
     mask = fields.pop("mask", None)
@@ -91,7 +83,8 @@ def evaluate(
 def _run(
     steps: Trajectory, mask: Any, *, estimator: Callable[[Trajectory], Any], axis: int | None, stop_gradient: bool
 ) -> Any:
-    # Under `vmap` only what a loop reads is transposed. It needs all arrays to be sharded alike.
+    # Mapping over the axes before time transposes only the arrays that a loop reads, and not every argument.
+    # `vmap` refuses arrays that are sharded differently, so sharded arguments are transposed below instead.
     if axis and not any(map(is_split, jax.tree.leaves((steps, mask)))):
         inner = functools.partial(_run, estimator=estimator, axis=axis - 1, stop_gradient=stop_gradient)
         return jax.vmap(inner, jax.tree.map(lambda x: 0 if x.ndim else None, (steps, mask)))(steps, mask)
@@ -106,7 +99,7 @@ def _run(
     if stop_gradient:
         steps = jax.lax.stop_gradient(steps)
     if mask is not None:
-        # A terminal step of zeros gives 0 in every estimator, so none of them knows about masks.
+        # A masked row becomes a terminal step of zeros. Every estimator gives 0 for that, so none has to handle masks.
         steps = jax.tree.map(lambda x: _blank(x, mask), steps)
         steps = dataclasses.replace(steps, terminated=steps.terminated | ~mask)
     if axis is None:
@@ -127,58 +120,3 @@ def _truncate_where_data_stops(steps: Trajectory, mask: Any) -> jax.Array:
 def _blank(x: jax.Array, mask: jax.Array) -> jax.Array:
     is_setting = x.ndim < mask.ndim
     return x if is_setting else jnp.where(mask, x, jnp.zeros((), x.dtype))
-
-
-def _check_time_axis(time_axis: int | None, shape: Shape) -> int:
-    if not shape:
-        raise ValueError("rewards: expected an array with a time axis, got a scalar. Pass one reward a step.")
-    if time_axis is None:
-        if len(shape) > 1:
-            raise ValueError(
-                f"time_axis: required for rewards of shape {shape}. Pass time_axis=0 for a rollout "
-                "[T, E], or time_axis=1 for sampled sequences [B, L]."
-            )
-        return 0
-    return check_axis("time_axis", time_axis, shape)
-
-
-def _check_arguments(arguments: dict[str, Any], axis: int | None) -> dict[str, Any]:
-    """The arguments as arrays of one float dtype, bool or int32, under their names in `Trajectory`."""
-    data = {name: as_array(name, arguments[name]) for name in _DATA if name in arguments}
-    dtype = float_dtype(*(jax.dtypes.canonicalize_dtype(x.dtype) for x in data.values()))
-    shape = data["rewards"].shape
-    flag = "done" if "done" in arguments else "terminated"
-    flags = _flag_shape(flag, arguments[flag], shape, axis)
-
-    fields = {}
-    for name, value in (arguments | data).items():
-        match name:
-            case "truncated" | "mask" | "skip" | "horizon" if value is None:
-                pass
-            case "terminated" | "done":
-                fields["terminated"] = validate_flags(name, value, flags)
-            case "truncated" | "mask" | "skip":
-                fields[name] = validate_flags(name, value, flags)
-            case "n" | "horizon":
-                check_count(name, value)
-                fields["window"] = validate_array(name, value, (), np.int32)
-            case "gamma" | "lam" if as_array(name, value).ndim:
-                fields[name] = validate_array(name, value, flags, dtype)
-            case "gamma" | "lam" | "rho_clip" | "pg_rho_clip":
-                check_number(name, value, -1 if name == "gamma" else 0, math.inf if name.endswith("clip") else 1)
-                fields[name] = validate_array(name, value, (), dtype)
-            case "ratios" | "next_ratios":
-                fields["ratios"] = validate_array(name, value, flags if value.ndim == len(flags) else shape, dtype)
-            case _:
-                fields[name] = validate_array(name, value, shape, dtype, _ONE_A_STEP)
-    return fields
-
-
-def _flag_shape(name: str, flags: Any, rewards: Shape, axis: int | None) -> Shape:
-    shape: Shape = as_array(name, flags).shape
-    if shape != rewards[: len(shape)] or (axis is not None and len(shape) <= axis):
-        raise ValueError(
-            f"{name}: expected the shape of rewards, {rewards}, got shape {shape}. Flags may lack trailing "
-            "axes of rewards, but not the time axis, and nothing is broadcast: reshape them."
-        )
-    return shape

@@ -4,6 +4,7 @@ import itertools
 
 import jax
 import jax.export
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -135,9 +136,51 @@ def test_the_program_does_not_grow_with_the_length_or_n(name):
     assert long.mlir_module().count("stablehlo.") == short.mlir_module().count("stablehlo.")
 
 
-def test_a_target_is_never_broadcast():
-    with pytest.raises(ValueError, match=r"next_values: expected shape \(2,\), got shape \(2, 1\).*true next_obs"):
-        jxr.td_advantage(np.ones(2), np.ones(2), np.ones((2, 1)), terminated=[0, 0], gamma=0.5)
+@pytest.mark.parametrize(
+    ("rewards", "values", "cause"),
+    [
+        ((4, 3), (4, 3, 2), "the values of an ensemble"),
+        ((4, 3), (2, 4, 3), "the values of an ensemble"),
+        ((4, 3), (4, 3, 1), "Drop the critic's last axis"),
+        ((4, 3, 1), (4, 3), "Drop the last axis of size 1 from the rewards"),
+        ((4, 3, 2), (4, 3), "a value of its own"),
+        ((4, 3), (4, 4), "true next_obs.*auto-reset"),
+    ],
+)
+def test_values_are_never_broadcast_and_the_error_names_the_cause(rewards, values, cause):
+    with pytest.raises(ValueError, match=f"^next_values: expected shape .*{cause}"):
+        jxr.lambda_returns(
+            np.ones(rewards), np.ones(values), terminated=np.zeros((4, 3)), truncated=None, gamma=1, lam=1, time_axis=1
+        )
+
+
+@each_function
+def test_none_is_a_flag_that_is_never_set(name):
+    arguments, never = random_arguments(0), np.zeros(SHAPE, bool)
+    arguments |= {"terminated": never, "done": never} | ({} if takes(name, {"terminated": 0}) else {"truncated": never})
+    assert_close(call(name, arguments, terminated=None, done=None), expected(name, arguments))
+
+
+@pytest.mark.parametrize("given", ["truncated", "mask", "gamma", "lam", "ratios"])
+def test_without_terminated_another_argument_may_lack_the_trailing_axes(given):
+    def targets(data):
+        arguments = {"ratios": data, "terminated": None, "truncated": None, "gamma": 1, "lam": 1, given: np.ones(3)}
+        return jxr.vtrace(data, data, data, **arguments, time_axis=0).targets
+
+    assert jax.eval_shape(targets, np.ones((3, 2))).shape == (3, 2)
+
+
+def test_a_chance_of_ending_belongs_in_gamma():
+    def targets(terminated, gamma=1.0):
+        return jxr.lambda_returns(np.ones(3), np.full(3, 10), terminated=terminated, truncated=None, gamma=gamma, lam=1)
+
+    for chance in (0.01, np.full(3, 0.01), jnp.full(3, 0.01)):
+        with pytest.raises(ValueError, match=r"got 0.01\. .* terminated=None and gamma=gamma \* \(1 - chance\)"):
+            targets(chance)
+    assert_close(targets(None, 0.99), [12.67309, 11.791, 10.9])
+    # A traced chance cannot be refused, so it gets that meaning.
+    assert_close(jax.jit(targets)(np.full(3, 0.01)), [12.67309, 11.791, 10.9])
+    assert_close(jax.jit(targets)(np.array([0.5, 1, 0])), [1.5, 1, 11])
 
 
 @each_function
@@ -164,8 +207,8 @@ def test_each_mismatched_shape_is_named(name):
         ("gae", {"time_axis": 1, "terminated": np.zeros(13)}, ValueError, "terminated: .* not the time axis"),
         ("gae", {"truncated": np.zeros(13)}, ValueError, "truncated: expected shape"),
         ("gae", {"truncated": False}, ValueError, "truncated: expected shape"),
-        ("gae", {"terminated": None}, TypeError, "terminated: expected a numeric array"),
-        ("gae", {"terminated": np.full(SHAPE, 0.99)}, ValueError, "terminated: expected only 0 or 1"),
+        ("gae", {"terminated": False}, ValueError, "terminated: .* pass None for a flag that is never set"),
+        ("gae", {"terminated": np.full(SHAPE, 2.0)}, ValueError, "terminated: expected only 0 or 1"),
         ("gae", {"values": None}, TypeError, "values: expected a numeric array"),
         ("gae", {"rewards": np.ones(SHAPE, complex)}, TypeError, "rewards: expected dtype float32"),
         ("gae", {"rewards": 1.0}, ValueError, "rewards: expected an array with a time axis"),
