@@ -14,7 +14,14 @@ from jaxreplay.base.settings import Settings, check_count, check_size, compiled,
 from jaxreplay.base.step import Transition
 from jaxreplay.base.types import PyTree, Shape
 from jaxreplay.base.validation import as_array, check_key, spec_of, validate_flags
-from jaxreplay.envs.call_checks import as_at_reset, check_per_env, check_returned, check_step, strongly_typed
+from jaxreplay.envs.call_checks import (
+    as_at_reset,
+    check_per_env,
+    check_returned,
+    check_step,
+    strongly_typed,
+    warn_if_narrowed,
+)
 
 Running = tuple[PyTree, PyTree]
 """The `env_state` and `obs` of one environment, or of many along a leading axis."""
@@ -30,8 +37,8 @@ class AutoResetState(Node):
 
     obs: PyTree
     env_state: PyTree
-    elapsed: jax.Array  # [num_envs], steps of the open episode
-    pool: Running | None  # [prod(pool_shape)], first states
+    elapsed: jax.Array  # [num_envs], how many steps the open episode has had
+    pool: Running | None  # [prod(pool_shape)], the first states that episodes draw from
     pool_shape: Shape = static()
 
 
@@ -143,7 +150,8 @@ class AutoReset(Settings, leaves=("max_steps", "params")):
                 f"{made[1]}. Use the num_envs, pool and params that made it, or jax.vmap for a batch of states."
             )
         stepped, step = self._step(state, key, action)
-        return stepped.replace(pool=state.pool), step  # as a result of `jit`, the pool would be copied
+        # `_step` leaves the pool out of its result, because `jit` would return a copy of it.
+        return stepped.replace(pool=state.pool), step
 
     @property
     def _pool_shape(self) -> Shape:
@@ -225,8 +233,10 @@ class AutoReset(Settings, leaves=("max_steps", "params")):
         check_returned("step_fn", result, (4, 5), "(env_state, obs, reward, terminated), and perhaps truncated")
         env_state, obs, reward, terminated = result[:4]
         truncated = False if len(result) == 4 or result[4] is None else result[4]
+        running = as_at_reset("env_state", env_state, like[0]), as_at_reset("obs", obs, like[1])
+        warn_if_narrowed(obs, running[1])
         return (
-            (as_at_reset("env_state", env_state, like[0]), as_at_reset("obs", obs, like[1])),
+            running,
             strongly_typed("reward", as_array("reward", reward)),
             jnp.asarray(validate_flags("terminated", terminated, ())),
             jnp.asarray(validate_flags("truncated", truncated, ())),
@@ -243,8 +253,9 @@ def _where(ended: jax.Array, starts: Running, running: Running) -> Running:
 def _map_rows(function: Callable[..., jax.Array], batch: Running, *others: Running) -> Running:
     """`jax.tree.map` over the leaves that have a row for each environment. The rest of `batch` stays.
 
-    MuJoCo Warp keeps the contacts of all environments in arrays that it hides from `vmap`, and finds them anew at
-    each step. Taken out of their container, they are the leaves to which `vmap` adds an axis.
+    MuJoCo Warp keeps the contacts of all environments in shared arrays, which its container hides from `vmap`. It
+    computes them again at each step, so they need no reset. To find them, we map a function that returns the bare
+    leaves: a leaf with a row for each environment keeps its rank, and a shared one gains an axis.
     """
     mapped = jax.tree.unflatten(jax.tree.structure(batch), jax.eval_shape(jax.vmap(jax.tree.leaves), batch))
     result: Running = jax.tree.map(

@@ -1,5 +1,6 @@
 """The checks of a call to an environment, and of what the environment returns."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -42,12 +43,15 @@ def check_returned(name: str, result: Any, lengths: tuple[int, ...], expected: s
 
 
 def strongly_typed(name: str, tree: PyTree) -> PyTree:
-    """A copy that a loop can carry. Environments start some fields as Python numbers, and share others."""
+    """A copy of a pytree that a loop can carry and a call can donate.
+
+    Environments start some fields as Python numbers, which are weakly typed, and put one array in several fields.
+    """
     return jax.tree.map(lambda leaf, spec: jnp.array(leaf, spec.dtype), tree, spec_of(name, tree))
 
 
 def as_at_reset(name: str, tree: PyTree, like: PyTree) -> PyTree:
-    """What a step returned, in the dtypes that the reset gave it. Nothing is cut off or broadcast to fit."""
+    """Casts what a step returned to the dtypes that the reset gave, and refuses another structure or shape."""
     try:
         return strongly_typed(name, validate(name, tree, like))
     except (TypeError, ValueError) as error:
@@ -56,3 +60,18 @@ def as_at_reset(name: str, tree: PyTree, like: PyTree) -> PyTree:
             f"{fault}. A step must return the structure, shapes and dtypes that the reset does, so make the reset "
             "return what the step needs: 0.0 rather than 0 for a float, and every key of a dict."
         ) from None
+
+
+def warn_if_narrowed(obs: PyTree, stored: PyTree) -> None:
+    """Warns if `as_at_reset` has cast a step's `obs` to the narrower dtypes of `stored`, which can round or wrap it."""
+    for (path, leaf), kept in zip(jax.tree_util.tree_leaves_with_path(obs), jax.tree.leaves(stored), strict=True):
+        if getattr(leaf, "weak_type", not hasattr(leaf, "dtype")):
+            continue  # a Python number has no width of its own
+        given: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, True)
+        if given.itemsize > kept.dtype.itemsize or (given.itemsize == kept.dtype.itemsize == 2 and given != kept.dtype):
+            warnings.warn(
+                f"obs{jax.tree_util.keystr(path)}: a step returns {given}, but the reset returns {kept.dtype}, to "
+                f"which every observation is cast. Make the reset return {given}, or cast it in the step if "
+                f"{kept.dtype} is meant.",
+                stacklevel=2,
+            )

@@ -33,7 +33,7 @@ def map_space(function: Callable[..., Any], name: str, space: Any, *values: Any)
 
 
 def copy_array(name: str, value: Any, dtype: Any = None) -> Any:
-    """`np.array`, which alone would drop a mask and keep whatever lies under it."""
+    """Copies a value into a NumPy array. It refuses masked entries, whose hidden values `np.array` would expose."""
     if _has_masked_entry(value):
         raise TypeError(
             f"{name}: expected a value in every entry, got a masked array with masked entries. "
@@ -48,7 +48,10 @@ def copy_obs(space: Any, obs: Any, name: str = "obs") -> PyTree:
 
 
 def with_rows(space: Any, obs: PyTree, rows: dict[Any, Any], name: str) -> PyTree:
-    """A copy of `obs` with `rows` in place of some environments' observations. A single one's row is `()`."""
+    """A copy of `obs` with `rows` in place of some environments' observations. A single one's row is `()`.
+
+    A leaf keeps its dtype if that holds the new rows exactly, and is widened otherwise.
+    """
 
     def merge(path: str, _: Any, batch: Any, *values: Any) -> Any:
         batch = batch.copy()
@@ -59,6 +62,7 @@ def with_rows(space: Any, obs: PyTree, rows: dict[Any, Any], name: str) -> PyTre
                     f"{path}: expected shape {batch[row].shape}, got shape {value.shape}. "
                     "A wrapper that changes observations must change this one too."
                 )
+            batch = batch.astype(_dtype_for(value, batch.dtype), copy=False)
             batch[row] = value
         return _read_only(batch)
 
@@ -66,10 +70,15 @@ def with_rows(space: Any, obs: PyTree, rows: dict[Any, Any], name: str) -> PyTre
 
 
 def same_obs(space: Any, first: Any, second: Any) -> bool:
-    """Whether `second` would be stored as `first` is. False if it does not follow the space at all."""
+    """Whether two observations are equal, but for the rounding of `second` to the dtype of the space.
 
-    def compare(_: str, __: Any, ours: Any, theirs: Any) -> None:
-        same.append(np.array_equal(ours, np.asarray(theirs, ours.dtype), equal_nan=True))
+    A vector environment rounds its observations so, and not the reports in `info`. The result is false if `second` does
+    not have the parts of the space.
+    """
+
+    def compare(_: str, leaf_space: Any, ours: Any, theirs: Any) -> None:
+        dtype = np.promote_types(ours.dtype, leaf_space.dtype)
+        same.append(np.array_equal(ours, np.asarray(theirs, dtype if dtype.kind == "f" else None), equal_nan=True))
 
     same: list[bool] = []
     try:
@@ -79,6 +88,13 @@ def same_obs(space: Any, first: Any, second: Any) -> bool:
     return all(same)
 
 
+def _dtype_for(value: Any, preferred: Any) -> Any:
+    """`preferred` if it holds `value` exactly, or else a dtype that holds both."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        fits = value.dtype == preferred or np.array_equal(value.astype(preferred), value, equal_nan=True)
+    return preferred if fits else np.promote_types(preferred, value.dtype)
+
+
 def _has_masked_entry(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_has_masked_entry, value))
@@ -86,6 +102,6 @@ def _has_masked_entry(value: Any) -> bool:
 
 
 def _read_only(array: Any) -> Any:
-    """The caller's observation is also the next transition's, so a change in place would be stored."""
+    """Locks an observation. The caller gets the array that the next transition holds, so an edit would be stored."""
     array.flags.writeable = False
     return array

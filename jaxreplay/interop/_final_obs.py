@@ -1,6 +1,6 @@
 """The last observation of an episode, where an environment has reset itself and left it in `info`."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium
@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 
 from jaxreplay.base.types import PyTree
 from jaxreplay.interop._arrays import copy_obs, same_obs, with_rows
-from jaxreplay.interop._libraries import is_from
+from jaxreplay.interop._libraries import is_from, wrappers_of
 
 # Gymnasium's name, that of gymnax and of Gymnasium before 1.0, and that of Stable-Baselines3.
 _KEYS = "final_obs", "final_observation", "terminal_observation"
@@ -27,18 +27,20 @@ _OBSERVATION_WRAPPERS = (
 class FinalObs:
     """Finds each step's true `next_obs`, and refuses one that has not been through the wrappers as `obs` has.
 
-    A vector environment in same-step mode reports it as "final_obs", which wrappers are meant to change too.
-    No wrapper knows of any other report, such as that of a single environment, alone or inside a vector.
+    A final observation that is left in `info` is called a report here. A vector environment in same-step mode reports
+    under "final_obs", and Gymnasium's wrappers are meant to change that along with `obs`. They know of no other report,
+    such as that of a single environment which resets itself, so they pass it on unchanged.
     """
 
     def __init__(self, env: Any, space: Any, mode: AutoresetMode) -> None:
         self._space, self._mode, self._single = space, mode, not isinstance(env, vector.VectorEnv)
-        core, outer = env.unwrapped, list(_wrappers(env))
+        core, outer = env.unwrapped, list(wrappers_of(env))
         self._has_members = isinstance(core, vector.SyncVectorEnv | vector.AsyncVectorEnv)
         members = core.envs if isinstance(core, vector.SyncVectorEnv) else []
-        layers = outer + [wrapper for member in members for wrapper in _wrappers(member)]
-        # The wrappers that stand between `obs` and Gymnasium's report, and between it and any other.
+        layers = outer + [wrapper for member in members for wrapper in wrappers_of(member)]
+        # These wrappers change `obs` and leave "final_obs" as it was.
         self._skips_final_obs = [type(wrapper).__name__ for wrapper in outer if _skips_final_obs(wrapper)]
+        # These may change `obs`, and would leave any other report as it was.
         self._changes_obs = [type(wrapper).__name__ for wrapper in layers if _may_change_obs(wrapper)]
         if isinstance(core, vector.AsyncVectorEnv):
             self._changes_obs.append("a wrapper inside AsyncVectorEnv's workers")
@@ -59,7 +61,7 @@ class FinalObs:
         return [()] * int(where) if self._single else np.flatnonzero(where).tolist()
 
     def _final(self, obs: PyTree, info: Mapping[str, Any]) -> Any:
-        """Of one environment, whose episode has ended."""
+        """The final observation of one environment whose episode has ended, from its own `obs` and `info`."""
         same_step, key = self._mode is AutoresetMode.SAME_STEP, _key(info)
         if not self._single and key == "final_obs":
             if not same_step:
@@ -67,7 +69,8 @@ class FinalObs:
             if self._skips_final_obs:
                 raise _unchanged(key, self._skips_final_obs)
             obs = copy_obs(self._space, info[key], "final observation")
-            # A member that resets itself has fooled the vector too, and its own report is one level down.
+            # If the environment inside the vector resets itself, then "final_obs" is already its next episode's first
+            # observation. The true one is in that environment's own report, under "final_info".
             info = info.get("final_info", {}) if self._has_members else {}
             key = _key(info)
         elif same_step and key is None:
@@ -81,7 +84,7 @@ class FinalObs:
                 )
             return obs
         if same_obs(self._space, obs, info[key]) and not (self._gymnax and self._changes_obs):
-            return obs  # it reports without resetting
+            return obs  # the environment reported its final observation, but has not reset
         if not (self._single or self._has_members or same_step):
             raise self._contradiction(f"with info[{key!r}]")
         if self._changes_obs:
@@ -89,7 +92,10 @@ class FinalObs:
         return info[key]
 
     def _check_running(self, obs: PyTree, info: Any, running: Any) -> None:
-        """gymnax reports in every step, which shows what a wrapper does that its class does not give away."""
+        """Detects a wrapper that changes observations although nothing in its class says so.
+
+        gymnax reports a final observation at every step. While an episode runs, that must equal `obs`.
+        """
         for row in self._rows(running)[:1]:
             report = _info_at(info, row)
             if (key := _key(report)) and not same_obs(self._space, _at(obs, row), report[key]):
@@ -130,12 +136,15 @@ def _info_at(info: Any, row: Any) -> Mapping[str, Any]:
 
 
 def _has(info: Mapping[str, Any], key: str, row: int) -> bool:
-    """Gymnasium marks the rows that hold a key under "_key". ale-py and gymnax fill all."""
+    """Whether a row has a value for `key`. Gymnasium marks such rows under "_key"; ale-py and gymnax fill every row."""
     return info.get(key) is not None and (f"_{key}" not in info or bool(info[f"_{key}"][row]))
 
 
 def _unbatch(value: Any, row: int, *, parts: bool = True) -> Any:
-    """With `parts`, a tuple holds a batch for each part of a Tuple space, and otherwise one item for each row."""
+    """One environment's row of a batched value.
+
+    With `parts`, a tuple holds a batch for each part of a Tuple space. Without it, a tuple has one item for each row.
+    """
     if parts and isinstance(value, tuple):
         return tuple(_unbatch(part, row) for part in value)
     if isinstance(value, Mapping):
@@ -144,18 +153,12 @@ def _unbatch(value: Any, row: int, *, parts: bool = True) -> Any:
     return (np.asarray(value) if isinstance(value, jax.Array) else value)[row]
 
 
-def _wrappers(env: Any) -> Iterator[Any]:
-    while isinstance(env, gymnasium.Wrapper | vector.VectorWrapper):
-        yield env
-        env = env.env
-
-
 def _is_gymnasiums(method: Any) -> bool:
     return str(getattr(method, "__module__", "")).startswith("gymnasium.")
 
 
 def _may_change_obs(wrapper: Any) -> bool:
-    """A wrapper of unknown kind that changes observations has to change the first too, so it has its own `reset`."""
+    """Whether a wrapper may change observations. One that does must change the first too, so it overrides `reset`."""
     return (
         isinstance(wrapper, _OBSERVATION_WRAPPERS)
         or not _is_gymnasiums(wrapper.reset)
@@ -164,7 +167,10 @@ def _may_change_obs(wrapper: Any) -> bool:
 
 
 def _skips_final_obs(wrapper: Any) -> bool:
-    """Gymnasium refuses these over a same-step environment, unless its metadata is missing or another's."""
+    """Whether this is one of Gymnasium's vector wrappers that changes `obs` and not "final_obs".
+
+    Gymnasium refuses to put these around a same-step environment, but only if that environment's metadata is right.
+    """
     return (
         isinstance(wrapper, vector.VectorObservationWrapper)
         and _is_gymnasiums(wrapper.step)

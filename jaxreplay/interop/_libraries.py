@@ -1,15 +1,51 @@
 """Where the libraries behind Gymnasium's interface keep their settings, and how they depart from it."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
+
+# Gymnasium's vector wrappers that sum over each environment's episode, and the arrays in which they keep those sums.
+_RUNNING_SUMS = {
+    gymnasium.wrappers.vector.RecordEpisodeStatistics: ("episode_returns", "episode_lengths", "episode_start_times"),
+    gymnasium.wrappers.vector.NormalizeReward: ("accumulated_reward",),
+}
 
 
 def is_from(package: str, env: Any) -> bool:
     """Whether the environment inside all wrappers is that package's, which need not be installed."""
     return any(cls.__module__.partition(".")[0] == package for cls in type(env.unwrapped).__mro__)
+
+
+def wrappers_of(env: Any) -> Iterator[Any]:
+    """The wrappers around an environment, from the outermost inwards."""
+    while isinstance(env, gymnasium.Wrapper | VectorWrapper):
+        yield env
+        env = env.env
+
+
+@contextlib.contextmanager
+def keeping_sums(env: Any, running: Any) -> Iterator[None]:
+    """Around a partial reset, keeps the wrappers' sums over the episodes that are still `running`.
+
+    Gymnasium's wrappers, at least up to 1.4, take a partial reset for a whole one and zero every environment's sums.
+    `RecordEpisodeStatistics` looks for "reset_mask" only after the environment has removed it from the options, and
+    `NormalizeReward` does not look.
+    """
+    kept = [
+        (wrapper, name, getattr(wrapper, name)[running])
+        for wrapper in wrappers_of(env)
+        for kind, names in _RUNNING_SUMS.items()
+        if isinstance(wrapper, kind)
+        for name in names
+        if hasattr(wrapper, name)
+    ]
+    yield
+    for wrapper, name, values in kept:
+        getattr(wrapper, name)[running] = values
 
 
 def check_rows(env: Any) -> None:
@@ -32,7 +68,7 @@ def check_rows(env: Any) -> None:
 def mode_of(env: Any, given: AutoresetMode | str | None) -> AutoresetMode:
     """The autoreset mode of a vector environment, which `given` may supply but not contradict."""
     # The attribute comes first, as one environment can overwrite the metadata that it shares with another.
-    # ale-py even writes to the base class's, which all inherit that have none of their own.
+    # ale-py writes to the base class's metadata, which every environment without its own inherits, so we ignore that.
     metadata = {} if env.metadata is VectorEnv.metadata else env.metadata
     declared = getattr(env.unwrapped, "autoreset_mode", None) or metadata.get("autoreset_mode")
     if declared is None and is_from("gymnax", env):
@@ -56,7 +92,8 @@ class AtariGames:
     """
 
     def __init__(self, env: Any) -> None:
-        # Only make_vec records the settings. Without them, the first lost life shows which it is.
+        # `_goes_on` says whether a game continues after a lost life. Only an environment from make_vec records the
+        # settings that decide it. For any other it is None until the step after the first lost life shows it.
         self._goes_on: bool | None = None
         if (spec := env.unwrapped.spec) is not None:
             self._goes_on = bool(spec.kwargs.get("life_loss_info")) and not spec.kwargs.get("episodic_life")
@@ -67,7 +104,7 @@ class AtariGames:
         self._counters, self._lost_life = self._read(info), np.zeros_like(self._lost_life)
 
     def step(self, info: Any, terminated: Any) -> tuple[Any, Any]:
-        """Where this call may have restarted the game, and where it lost a life that the game should outlast."""
+        """Two masks: where this step may have restarted the game, and where it lost a life but the game goes on."""
         before, self._counters = self._counters, self._read(info)
         if before is None or self._counters is None:
             return np.ones_like(terminated), np.zeros_like(terminated)

@@ -13,7 +13,7 @@ from jaxreplay.base.settings import check_size
 from jaxreplay.base.types import PyTree
 from jaxreplay.base.validation import spec_of
 from jaxreplay.envs.auto_reset import AutoReset
-from jaxreplay.envs.call_checks import as_at_reset
+from jaxreplay.envs.call_checks import as_at_reset, warn_if_narrowed
 
 Randomization = Callable[[Any], tuple[Any, Any]]
 """Takes a model, and returns a batch of models and its `in_axes`."""
@@ -83,12 +83,14 @@ class _Task:
         like, inputs = spec_of("env_state", state), (jax.tree.leaves(state), action, params)
 
         def once(state: PyTree, _: None) -> tuple[PyTree, PyTree]:
-            state = as_at_reset("env_state", self.env.step(state, action), like)
+            stepped = self.env.step(state, action)
+            state = as_at_reset("env_state", stepped, like)
+            warn_if_narrowed(stepped.obs, state.obs)
             return varying_like(state, inputs), (state.obs, state.reward, state.done.astype(bool))
 
         with self._randomized(params):
             state, (obs, rewards, done) = jax.lax.scan(once, varying_like(state, inputs), length=self.action_repeat)
-        # The step ends with the first repeat that terminates. The state that ran on is replaced by a reset.
+        # The step ends with the first repeat that terminates. `state` has run on past it, but a reset replaces that.
         repeats = jnp.arange(self.action_repeat)
         last = jnp.where(done, repeats, repeats[-1]).min()
         reward = jnp.sum(jnp.moveaxis(rewards, 0, -1), axis=-1, where=repeats <= last)
@@ -96,7 +98,7 @@ class _Task:
 
     @contextlib.contextmanager
     def _randomized(self, params: PyTree) -> Iterator[None]:
-        """An environment reads its model from itself, so it is lent its own for as long as it is traced."""
+        """Puts one randomized model on the environment while it is traced, since that is where it reads its model."""
         if params is None:
             yield
             return

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+import warnings
 from typing import Any
 
 import gymnasium
@@ -17,7 +18,7 @@ from jaxreplay.base.types import PyTree
 from jaxreplay.base.validation import spec_of, validate_array
 from jaxreplay.interop._arrays import copy_array, copy_obs, map_space, with_rows
 from jaxreplay.interop._final_obs import FinalObs
-from jaxreplay.interop._libraries import AtariGames, check_rows, is_from, mode_of
+from jaxreplay.interop._libraries import AtariGames, check_rows, is_from, keeping_sums, mode_of
 from jaxreplay.transforms.spaces import Box, Discrete
 
 __all__ = ["GymnasiumEnv", "GymnasiumStep", "to_space"]
@@ -51,7 +52,8 @@ class GymnasiumStep:
 class GymnasiumEnv:
     """Steps a single or vector Gymnasium environment, and starts a new episode wherever one ends.
 
-    Observations are read-only NumPy copies, so they stay true when the environment reuses its arrays.
+    Observations are read-only NumPy copies in the dtypes that the environment gave, so they stay true when it reuses
+    its arrays.
 
     Args:
         env: The environment, wrappers included. From now on, reset and step it only through this object.
@@ -93,7 +95,7 @@ class GymnasiumEnv:
             self._obs_space, self._action_space = env.observation_space, env.action_space
         self._env_shape = env_shape(self.num_envs)
         self._obs: PyTree = None
-        self._resetting = np.zeros(self._env_shape, bool)  # whose next step should be a reset
+        self._resetting = np.zeros(self._env_shape, bool)  # the environments whose next step should only reset
         self.example()  # refuses spaces that no buffer can hold
 
     def example(self) -> Transition:
@@ -152,7 +154,8 @@ class GymnasiumEnv:
         if self._obs is None:
             raise RuntimeError("step: no episode has started, or the last step was refused. Call reset first.")
         action = map_space(self._accept_action, "action", self._action_space, action)
-        # The environment gets a copy, as it may clip in place, and scalars, as it may index a dict by them.
+        # The environment gets a copy, since it may clip the action in place. `[()]` turns an array without axes into a
+        # scalar, which the environment may use as the key of a dict.
         obs, reward, terminated, truncated, info = self.env.step(jax.tree.map(lambda x: x.copy()[()], action))
         # The environment has moved on. Should anything below raise, no later step may start from the old `obs`.
         last_obs, self._obs = self._obs, None
@@ -160,23 +163,25 @@ class GymnasiumEnv:
         ended, only_reset, reset_info = terminated | truncated, self._resetting, None
         if self._mode is AutoresetMode.NEXT_STEP:
             self._resetting = ended
-        obs, reward = copy_obs(self._obs_space, obs), copy_array("reward", reward)
+        obs, reward = copy_obs(self._obs_space, obs), self._accept_reward(reward)
 
-        # Each end is a restart, in this call or the next, but for the lost lives of an Atari game that goes on.
+        # An environment restarts after each end, in this call or the next. The exception is an Atari game that reports
+        # a lost life as an end and then goes on.
         restarted, goes_on = (np.True_, np.False_) if self._games is None else self._games.step(info, terminated)
         only_reset = only_reset & restarted
         replaced = ended & restarted if self._mode is AutoresetMode.SAME_STEP else ended
         next_obs = self._final_obs.next_obs(obs, info, replaced)
         reset = only_reset | goes_on if self._mode is AutoresetMode.NEXT_STEP else ended
         if self._mode is AutoresetMode.DISABLED and ended.any():
-            # Also one that has reset itself: its wrappers have not, and a report alone does not prove that it has.
+            # An environment that seems to have reset itself is reset too. Its wrappers have not started anew, and a
+            # final observation in `info` does not prove that the environment has.
             obs, reset_info = self._reset_ended(obs, ended)
 
         transition = Transition(last_obs, action, reward, next_obs, terminated=terminated, truncated=truncated)
         self._obs, mask = obs, ~only_reset
         return GymnasiumStep(transition=transition, mask=mask, obs=obs, reset=reset, info=info, reset_info=reset_info)
 
-    # Made on first use, so that an adapter pickled without them goes on.
+    # These two are made on first use, since an adapter that release 0.1.0 pickled does not have them.
     @functools.cached_property
     def _final_obs(self) -> FinalObs:
         return FinalObs(self.env, self._obs_space, self._mode)
@@ -188,12 +193,24 @@ class GymnasiumEnv:
     def _accept_action(self, name: str, space: Any, action: Any) -> Any:
         return validate_array(name, copy_array(name, action), (*self._env_shape, *space.shape), space.dtype)
 
+    def _accept_reward(self, reward: Any) -> Any:
+        reward = copy_array("reward", reward)
+        if reward.shape == (*self._env_shape, 1):
+            warnings.warn(
+                "reward: the environment gives each reward the shape (1,), so a batch's rewards will be [B, 1], and "
+                "reward + discount * values will broadcast to [B, B]. Make it return a scalar, as with "
+                "gymnasium.wrappers.TransformReward(env, lambda reward: reward[0]) around each environment.",
+                stacklevel=3,
+            )
+        return reward
+
     def _reset_ended(self, obs: PyTree, ended: Any) -> tuple[PyTree, Any]:
         if self.num_envs is None:
             first, info = self.env.reset()
             return copy_obs(self._obs_space, first), info
-        first, info = self.env.reset(options={"reset_mask": ended.copy()})
-        # Only these rows: a wrapper has transformed the others again, perhaps with fresh noise.
+        with keeping_sums(self.env, ~ended):
+            first, info = self.env.reset(options={"reset_mask": ended.copy()})
+        # Take only the rows that were reset. A wrapper has transformed the others again, perhaps with fresh noise.
         rows = {row: jax.tree.map(operator.itemgetter(row), first) for row in np.flatnonzero(ended)}
         return with_rows(self._obs_space, obs, rows, "obs"), info
 

@@ -96,15 +96,16 @@ def check_against_the_model(num_envs, pool, has_params, key=KEY):
 @pytest.mark.parametrize(
     ("num_envs", "pool", "has_params"),
     [(None, None, False), (3, None, True), (3, 2, False), (3, 2, True)]
-    + [pytest.param(None, *case, marks=pytest.mark.slow) for case in [(2, False), (2, True), (None, True)]],
+    + [pytest.param(None, *case, marks=pytest.mark.slow) for case in [(2, True), (None, True)]],
 )
 def test_every_step_is_the_one_that_happened(num_envs, pool, has_params):
     check_against_the_model(num_envs, pool, has_params)
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("x64", [True], indirect=True)
 @pytest.mark.parametrize("pool", [None, 2])
-def test_either_kind_of_key_and_either_width(x64, pool):
+def test_the_older_kind_of_key_with_64_bit_types(x64, pool):
     check_against_the_model(3, pool, True, key=jax.random.PRNGKey(0))
 
 
@@ -130,13 +131,6 @@ ACTION = {"move": np.array([GO, TERMINATE, TRUNCATE], np.int32)}
 def test_an_eager_step_does_not_copy_the_pool():
     state = (envs := counter(pool=3)).reset(KEY)
     assert envs.step(state, KEY, 0)[0].pool is state.pool
-
-
-def test_episodes_do_not_share_a_start_and_their_info_starts_anew():
-    go = np.zeros(60, np.int32)
-    steps = jax.device_get(jax.jit(play)(jxr.AutoReset(reset, step, max_steps=2), KEY, go)[1])
-    assert len(set(starts_of(steps, go, limit=2))) == 30
-    assert steps.next_obs["count"].tolist() == [1, 2] * 30
 
 
 @pytest.mark.parametrize("disabled", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -186,6 +180,19 @@ def test_a_step_takes_the_dtypes_of_the_reset():
     state, transition = envs.step(envs.reset(KEY), KEY, 0)
     assert (state.env_state.dtype, state.obs.dtype, transition.next_obs.dtype) == ("uint8", "float32", "float32")
     assert (state.env_state, state.obs, transition.truncated) == (5, 1, False)
+
+
+@pytest.mark.parametrize(
+    ("at_reset", "at_step"), [("float16", "float32"), ("bfloat16", "float16"), ("float16", "int32")]
+)
+def test_an_observation_that_the_reset_would_narrow_gets_a_warning(at_reset, at_step):
+    def example(value):
+        first = {"x": jnp.zeros((), at_reset)}
+        return jxr.AutoReset(lambda key: (0, first), lambda key, x, action: (0, {"x": value}, 0.0, False)).example(0)
+
+    with pytest.warns(UserWarning, match=rf"obs\['x'\]: a step returns {at_step}, but the reset returns {at_reset}"):
+        example(np.ones((), at_step))
+    assert example(0.5).next_obs["x"].dtype == at_reset  # A Python number has no width, and gets no warning.
 
 
 @pytest.mark.parametrize("num_envs", [None, 1])

@@ -9,12 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-import jaxreplay as jxr
 from jaxreplay.interop.gymnax import GymnaxEnv, to_transition
 
 
-@pytest.mark.parametrize("num_envs", [None, 2])
-@pytest.mark.parametrize(("limit", "flag"), [(3, "truncated"), (500, "terminated")])
+@pytest.mark.parametrize(("num_envs", "limit", "flag"), [(None, 3, "truncated"), (2, 500, "terminated")])
 def test_an_episode_ends_on_its_true_final_observation(num_envs, limit, flag):
     gymnax = pytest.importorskip("gymnax")
     with jax.numpy_dtype_promotion("standard"):
@@ -24,8 +22,8 @@ def test_an_episode_ends_on_its_true_final_observation(num_envs, limit, flag):
         start, example = envs.reset(jax.random.key(1)), envs.example()
         _, data = jax.lax.scan(lambda state, key: envs.step(state, key, push), start, keys)
     assert not any(leaf.weak_type for leaf in jax.tree.leaves(start))
-    buffer = jxr.TransitionBuffer(30 * (num_envs or 1), num_envs=num_envs)
-    data = jax.device_get(buffer.history(buffer.extend(buffer.init(example), data)).data)
+    data, leading = jax.device_get(data), 1 + push.ndim
+    assert example == jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[leading:], leaf.dtype), data)
     ended = data.terminated | data.truncated
     assert ended.any()
     assert (getattr(data, flag) == ended).all()

@@ -86,6 +86,18 @@ def test_each_environment_has_its_own_model_in_resets_and_steps(adapter, pool):
     assert env.sys == env._mjx_model == {"speed": 1.0, "start": 0.0}
 
 
+def test_an_observation_that_the_reset_would_narrow_gets_a_warning():
+    class Widens(Walk):
+        def reset(self, key):
+            return super().reset(key).replace(obs={"x": jnp.float16(0)})
+
+        def step(self, state, action):
+            return state.replace(obs={"x": action[0]})
+
+    with pytest.warns(UserWarning, match=r"obs\['x'\]: a step returns float32, but the reset returns float16"):
+        from_brax(Widens()).example(np.ones(1, np.float32))
+
+
 def test_the_time_limit_is_the_librarys_unless_given():
     env = Walk(episode_length=12, action_repeat=4)
     assert from_brax(env).max_steps == 1000
