@@ -4,9 +4,9 @@ A dataset is one `Transition` of NumPy arrays with a leading axis `[N]` for its 
 episode, and the last step of each episode is flagged as terminated or truncated.
 """
 
-from jaxreplay.datasets.arrays import from_arrays
 from jaxreplay.datasets.d4rl import load_d4rl
 from jaxreplay.datasets.filling import capacity_for, fill, steps_of
+from jaxreplay.datasets.flat_arrays import from_arrays
 from jaxreplay.datasets.minari_reading import load_minari
 from jaxreplay.datasets.minari_writing import save_minari
 from jaxreplay.datasets.ogbench import load_ogbench

@@ -1,46 +1,95 @@
-"""Files that hold one array under each key, as D4RL's and OGBench's do."""
+"""Files that hold one array under each key, with a row for each step, as D4RL's and OGBench's do."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from jaxreplay.base.paths import PathLike, absolute
-from jaxreplay.datasets.step_checks import as_flags, as_numpy, as_rows
+import jax.numpy as jnp
+import numpy as np
 
-_FLAGS = ("terminals", "timeouts", "valids", "masks")
+from jaxreplay.base.paths import PathLike, absolute
+from jaxreplay.datasets.declared_arrays import Declared, check_written, reading
+from jaxreplay.datasets.step_checks import Flags, as_flags, as_numpy
+
+CUT_SHORT = ("timeouts", "truncations", "episode_terminals")
+"""The keys under which files mark an episode that was cut short. The last is d3rlpy's, and marks every end."""
+
+_FLAGS = ("terminals", "valids", "masks", *CUT_SHORT)
 
 
 def local_file(path: PathLike) -> Path:
     """The absolute path of a file that exists."""
     file = absolute(path, "Download the file first: nothing is fetched here.")
     if not file.is_file():
+        got = f"{os.fspath(path)}, a link to {file}" if os.path.islink(os.path.expanduser(path)) else file
         raise FileNotFoundError(
-            f"path: expected a dataset's file, got {file}, which is none. Download the file first, and give its path."
+            f"path: expected a dataset's file, got {got}, which is {'a folder' if file.is_dir() else 'missing'}. "
+            "Download the file first, and give its path."
         )
     return file
 
 
-def read_table(
-    path: Path, file: Mapping[str, Any], required: tuple[str, ...], optional: tuple[str, ...], remedy: str
+def read_columns(
+    path: Path,
+    keys: Collection[str],
+    declare: Callable[[str, str], Declared],
+    required: tuple[str, ...],
+    optional: tuple[str, ...],
+    remedy: str,
 ) -> dict[str, Any]:
-    """The arrays under these keys, of which the first is `terminals`, all with as many rows. Flags come as bool."""
-    if missing := [key for key in required if key not in file]:
+    """Reads the required and optional arrays of an open file, once all their shapes have passed. Flags come as bool.
+
+    Args:
+        path: The file, which errors name.
+        keys: All the keys that it has.
+        declare: Takes the name for errors and a key, and gives what the file declares about that array.
+        required: The keys that it must have, among them `terminals` and `observations`.
+        optional: The other keys to read.
+        remedy: What the error advises if a required key is missing.
+    """
+    if missing := [key for key in required if key not in keys]:
         raise ValueError(
             f"{path}: expected the keys {', '.join(required)}, got none named {', '.join(missing)} "
-            f"among {list(file)[:12]}. {remedy}"
+            f"among {list(keys)[:12]}. {remedy}"
         )
-    table = {}
-    for key in (key for key in (*required, *optional) if key in file):
-        name = f"{path}: {key}"
-        try:
-            array = file[key][...]
-        except (TypeError, ValueError) as error:  # an HDF5 group, or objects that only unpickling would give
-            raise ValueError(f"{name}: expected one numeric array ({error}). Store it as one.") from error
-        array = as_numpy(name, array)
+    declared = {key: declare(f"{path}: {key}", key) for key in (*required, *optional) if key in keys}
+    _check_declared(path, declared)
+    columns = {}
+    for key, column in declared.items():
+        with reading(name := f"{path}: {key}"):
+            array = column.read()
         if key in (*_FLAGS, "rewards") and array.shape[1:] == (1,):
             array = array[:, 0]
-        table[key] = as_flags(name, array) if key in _FLAGS else array
-        as_rows(name, array, len(table["terminals"]), "one for each flag in terminals")
-    if (shape := table["observations"].shape) != (got := table.get("next_observations", table["observations"]).shape):
-        raise ValueError(f"{path}: next_observations: expected shape {shape}, as in observations, got shape {got}.")
-    return table
+        columns[key] = as_flags(name, array) if key in _FLAGS else as_numpy(name, array)
+    return columns
+
+
+def cut_short(columns: dict[str, Any]) -> Flags:
+    """The rows at which any of the keys in `CUT_SHORT` says that an episode was cut short."""
+    flags: Flags = np.zeros_like(columns["terminals"])
+    for key in columns.keys() & CUT_SHORT:
+        flags |= columns[key] & ~columns["terminals"] if key == "episode_terminals" else columns[key]
+    return flags
+
+
+def _check_declared(path: Path, declared: dict[str, Declared]) -> None:
+    rows, obs = declared["terminals"].shape[:1], declared["observations"].shape
+    for key, column in declared.items():
+        name, shape = f"{path}: {key}", column.shape
+        if not (column.dtype == bool or jnp.issubdtype(column.dtype, jnp.number)):
+            raise ValueError(
+                f"{name}: expected one numeric array, got dtype {column.dtype}. Nothing is unpickled or decoded, so "
+                "store it as numbers."
+            )
+        if key in _FLAGS and (not shape or shape[1:] not in ((), (1,))):
+            raise ValueError(f"{name}: expected flags of shape [N], got shape {shape}. Store one flag for each row.")
+        if shape[:1] != rows:
+            raise ValueError(
+                f"{name}: expected {rows[0]} rows, one for each flag in terminals, got shape {shape}. "
+                "Every column needs one row for each step, on its leading axis."
+            )
+        if key == "next_observations" and shape != obs:
+            raise ValueError(f"{name}: expected shape {obs}, as in observations, got shape {shape}.")
+    for key, column in declared.items():
+        check_written(f"{path}: {key}", column)

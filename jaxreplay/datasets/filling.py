@@ -93,9 +93,8 @@ def fill(
 
     def read(index: HostArray) -> tuple[PyTree, HostArray | None]:
         stop = index[0, 0] + len(index)
-        rows = (
-            np.s_[index[0, 0] : stop, None] if envs == 1 and stop <= len(deal.steps) else index
-        )  # a view if it can be
+        # One environment's steps are consecutive, so a slice reads them without a copy.
+        rows = np.s_[index[0, 0] : stop, None] if envs == 1 and stop <= len(deal.steps) else index
         return jax.tree.map(lambda leaf: leaf[rows], steps), None if given is None else given[rows]
 
     state = buffer.init(jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[1:], leaf.dtype), steps))
@@ -154,7 +153,11 @@ def _deal(steps: Transition, envs: int, compact: bool) -> tuple[Deal, int]:
 
 
 def _fresh(steps: Transition, envs: int) -> HostArray:
-    """Where an `obs` may be stored apart: if any bit differs from the `next_obs` before it, or that is dealt away."""
+    """The steps whose `obs` may need room of its own in a compact buffer.
+
+    That is so if any bit of it differs from the `next_obs` of the row before. With several environments it is also so
+    at each episode's start, since the episode before may go to another environment.
+    """
     fresh: HostArray = np.roll(steps.terminated | steps.truncated, 1) & (envs > 1)
     fresh[:1] = True
     for obs, next_obs in zip(jax.tree.leaves(steps.obs), jax.tree.leaves(steps.next_obs), strict=True):

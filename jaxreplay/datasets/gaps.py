@@ -64,7 +64,8 @@ def beyond_rounding(first: NDArray[Any], second: NDArray[Any]) -> Flags:
     first, second = (array[rows].astype(np.float64).reshape(rows.sum(), -1) for array in (first, second))
     with np.errstate(invalid="ignore", over="ignore"):
         size = np.nan_to_num(np.maximum(abs(first), abs(second)), posinf=0)
-        # A value near 0 may carry the rounding of the others in its row, though not of a huge one.
+        # A value near 0 may carry the rounding error of larger values in its row, as after a subtraction. Their size
+        # counts as at most 1, so that one huge value cannot hide a real gap in the others.
         floor = _ROUNDING * np.minimum(size.max(axis=1, keepdims=True), 1) + absolute
         close = abs(first - second) <= np.maximum(relative * size, floor)
     rows[rows] = _any_in_row(_unequal(first, second) & ~close)

@@ -1,14 +1,18 @@
 """Reading Minari's datasets."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from jaxreplay.base.paths import absolute
 from jaxreplay.base.step import Transition
+from jaxreplay.datasets.declared_arrays import Declared, check_written, of_hdf5, reading
 from jaxreplay.datasets.libraries import require
-from jaxreplay.datasets.whole_episodes import from_episodes
+from jaxreplay.datasets.step_checks import warn_of_reward_column
+from jaxreplay.datasets.whole_episodes import join_episodes
 
 EXTRAS = "jaxreplay_extras"
 """The key in an episode's infos under which the steps' extras lie, after one row for the reset."""
@@ -21,26 +25,38 @@ def load_minari(dataset: Any) -> Transition:
     read. A Text space is refused: encode it or leave it out in each episode, and pass these to `from_episodes`.
 
     Args:
-        dataset: An id such as `"mujoco/hopper/expert-v0"`, or a `MinariDataset`, which may be filtered or split.
+        dataset: An id such as `"mujoco/hopper/expert-v0"`, the path of a dataset's folder or of the `data` folder in
+            it, or a `MinariDataset`, which may be filtered or split. A string that could be both is taken as an id if
+            Minari has a local dataset of that id.
 
     Returns:
         A `Transition` of NumPy arrays `[N]`. Dict and Tuple spaces give dicts and tuples.
+
+    Raises:
+        ValueError: If the dataset is damaged, with its path and the cause.
     """
     minari = import_minari()
-    if isinstance(dataset, str):
-        dataset = _open(dataset)
+    if isinstance(dataset, str | os.PathLike):
+        dataset = _open(_data_folder(dataset))
     if not isinstance(dataset, minari.MinariDataset):
         raise TypeError(
-            f"dataset: expected an id or a MinariDataset, got {type(dataset).__name__}. "
-            "Open a dataset's data folder with minari.MinariDataset(path), or pass episodes to from_episodes."
+            f"dataset: expected an id, a folder or a MinariDataset, got {type(dataset).__name__}. "
+            "Pass other episodes to from_episodes."
         )
-    steps = from_episodes(_episodes(dataset))
+    folder = Path(dataset.storage.data_path)
+    if dataset.storage.FORMAT == "hdf5":
+        _check_shapes(folder / "main_data.hdf5", dataset.episode_indices)
+    try:
+        steps = join_episodes(_episodes(dataset))
+    except (TypeError, ValueError) as error:
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{folder}: {error}") from error
     if len(steps.reward) != dataset.total_steps:
         raise ValueError(
-            f"dataset: expected the {dataset.total_steps} steps that {dataset.id} declares, got {len(steps.reward)}. "
+            f"{folder}: expected the {dataset.total_steps} steps that {dataset.id} declares, got {len(steps.reward)}. "
             "It is damaged, or has an episode too long for Minari before 0.6 to read whole from Arrow or Parquet. "
             "To take the steps that can be read, pass dataset.iterate_episodes() to from_episodes."
         )
+    warn_of_reward_column(steps)
     return steps
 
 
@@ -58,26 +74,96 @@ def locate(name: str, dataset_id: str) -> tuple[Path, str | None]:
         namespace = minari.dataset.minari_dataset.parse_dataset_id(dataset_id)[0]
     except (TypeError, ValueError) as error:
         raise ValueError(
-            f"{name}: expected an id such as 'name-v0' or 'namespace/name-v0', got {dataset_id!r}. It is no path or "
-            "URL: datasets lie under MINARI_DATASETS_PATH, to which `minari download` fetches them."
+            f"{name}: expected an id such as 'name-v0' or 'namespace/name-v0', got {dataset_id!r}. Datasets lie "
+            "under MINARI_DATASETS_PATH, to which `minari download` fetches them. load_minari also takes a folder."
         ) from error
     return minari.storage.get_dataset_path(dataset_id).resolve(), namespace
 
 
-def _open(dataset_id: str) -> Any:
-    minari, folder = import_minari(), locate("dataset", dataset_id)[0] / "data"
-    if not folder.exists():
-        raise FileNotFoundError(
-            f"dataset: {dataset_id} is not in {folder.parent}, and nothing is fetched here. "
-            f"Run `minari download {dataset_id}`, or set MINARI_DATASETS_PATH."
-        )
-    metadata = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
+def _data_folder(dataset: str | os.PathLike[str]) -> Path:
+    """The folder that holds the metadata of the dataset with this id or path."""
+    if isinstance(dataset, str):
+        is_folder = os.path.isdir(os.path.expanduser(dataset))
+        try:
+            by_id = locate("dataset", dataset)[0]
+        except ValueError:
+            if not is_folder:
+                raise
+        else:
+            if (by_id / "data").exists():
+                return by_id / "data"
+            if not is_folder:
+                raise FileNotFoundError(
+                    f"dataset: {dataset} is not in {by_id}, and nothing is fetched here. "
+                    f"Run `minari download {dataset}`, set MINARI_DATASETS_PATH, or pass the dataset's folder."
+                )
+    folder = absolute(dataset, "Download the dataset first: nothing is fetched here.")
+    for candidate in (folder / "data", folder):
+        if (candidate / "metadata.json").is_file():
+            return candidate
+    raise FileNotFoundError(
+        f"dataset: expected a Minari dataset's folder, got {folder}, which has no data/metadata.json. "
+        "Pass the folder that is named after the dataset, such as expert-v0."
+    )
+
+
+def _open(folder: Path) -> Any:
+    """Opens a dataset, unless its metadata would make Minari run an environment or take memory without bound."""
+    minari, file = import_minari(), folder / "metadata.json"
+    with reading(str(file)):
+        metadata = dict(minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder))
     if not {"observation_space", "action_space"} <= metadata.keys():
         raise ValueError(
-            f"dataset: {dataset_id} does not record its spaces, so Minari would import and run the environment "
-            f"that it names. If you trust it, pass minari.load_dataset({dataset_id!r})."
+            f"{file}: it does not record its spaces, so Minari would import and run the environment that it names. "
+            f"If you trust it, pass minari.MinariDataset({str(folder)!r})."
         )
-    return minari.MinariDataset(folder)
+    for key in ("total_episodes", "total_steps"):
+        if type(metadata.get(key)) is not int or metadata[key] < 0:
+            raise ValueError(f"{file}: {key}: expected a count, got {metadata.get(key)!r}. The metadata is damaged.")
+    # Minari makes an array of all the episodes' numbers. Each episode adds at least a byte to an entry of the folder.
+    size = sum(path.stat().st_size or 1 for path in folder.iterdir() if path.exists())
+    if metadata["total_episodes"] > size:
+        raise ValueError(
+            f"{file}: it declares {metadata['total_episodes']} episodes, more than the folder's {size:,} bytes can "
+            "hold. The dataset is damaged or incomplete, so download or write it again."
+        )
+    with reading(str(file)):
+        return minari.MinariDataset(folder)
+
+
+def _check_shapes(path: Path, numbers: Any) -> None:
+    """Refuses an HDF5 episode whose declared shapes cannot be right, since Minari would read all of it first."""
+    h5py = require("h5py", extra="minari")
+
+    def arrays(node: Any) -> Iterator[tuple[str, Declared]]:
+        if isinstance(node, h5py.Dataset):
+            if node.shape is not None:
+                yield node.name, of_hdf5(node)
+        elif isinstance(node, h5py.Group):
+            for key in node:
+                yield from arrays(node[key])
+
+    with reading(str(path)):
+        file = h5py.File(path, "r")
+    with file:
+        for number in numbers:
+            with reading(f"{path}: episode_{number}"):
+                declared = dict(arrays(file[f"episode_{number}"]))
+            rows = {key: array.shape[0] for key, array in declared.items() if array.shape and _is_step_data(key)}
+            # Observations have one row more than the rest. `from_episodes` names any smaller mistake.
+            if rows and rows[most := max(rows, key=rows.__getitem__)] > min(rows.values()) + 1:
+                least = min(rows, key=rows.__getitem__)
+                raise ValueError(
+                    f"{path}: {most} has {rows[most]} rows, but {least} has {rows[least]}. An episode of T steps has "
+                    "T + 1 observations and T rows of the rest, so the dataset is damaged."
+                )
+            for key, array in declared.items():
+                check_written(f"{path}: {key}", array)
+
+
+def _is_step_data(key: str) -> bool:
+    """Whether an HDF5 path such as "/episode_0/actions/move" is of an array with a row for each step."""
+    return not {"observations", "actions", "rewards", "terminations", "truncations"}.isdisjoint(key.split("/")[2:3])
 
 
 def _episodes(dataset: Any) -> Iterator[dict[str, Any]]:
@@ -88,8 +174,33 @@ def _episodes(dataset: Any) -> Iterator[dict[str, Any]]:
             extras = (episode.infos or {}).get(EXTRAS)
             yield {**vars(episode), "extras": jax.tree.map(lambda leaf: leaf[1:], extras)}
             number += 1
-    except ValueError as error:
+    except (MemoryError, PermissionError, ImportError, Warning):
+        raise
+    except Exception as error:  # Minari passes on whatever h5py, Arrow or Pillow raises, and checks by `assert`.
         raise ValueError(
-            f"dataset: Minari cannot read episode {number} of {dataset.id} ({error}). It is damaged, or was written "
-            "in Arrow or Parquet with an info that is a 1-D NumPy array. Write such an info as a list, or use HDF5."
+            f"Minari cannot read episode {number} of {dataset.id} ({type(error).__name__}: {error}). "
+            + _likely_cause(dataset, error)
         ) from error
+
+
+def _likely_cause(dataset: Any, error: Exception) -> str:
+    spaces = dataset.observation_space, dataset.action_space
+    decodes_images = dataset.storage.jpeg_encoding and any(map(_has_image, spaces))
+    # Raw pixels reach Pillow as bytes that it does not recognize, or from Arrow as a list that is not bytes at all.
+    if decodes_images and isinstance(error, TypeError | require("PIL", extra="minari").UnidentifiedImageError):
+        return (
+            "Minari takes images to be JPEG unless the metadata says otherwise, and these are not. If they are raw "
+            'pixels, add "jpeg_encoding": false to metadata.json in this folder.'
+        )
+    if dataset.storage.FORMAT != "hdf5" and isinstance(error, ValueError):
+        return (
+            "It is damaged, or was written in Arrow or Parquet with an info that is a 1-D NumPy array. Write such an "
+            "info as a list, or use HDF5."
+        )
+    return "It is damaged or incomplete, so download or write it again."
+
+
+def _has_image(space: Any) -> bool:
+    if (parts := getattr(space, "spaces", None)) is None:
+        return bool(import_minari().dataset.minari_storage.is_image_space(space))
+    return any(map(_has_image, parts.values() if isinstance(parts, dict) else parts))

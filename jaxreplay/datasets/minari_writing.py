@@ -104,7 +104,8 @@ def _check_leaf(path: str, space: Any, leaf: Any) -> Any:
         )
 
     def changed(rows: NDArray[Any], _: NDArray[Any]) -> Flags:
-        # One comparison misses an integer that wraps both ways, and the other one that both round alike.
+        # Both comparisons are needed. Casting back hides an integer that wrapped, and comparing two dtypes directly
+        # hides a large integer that was rounded.
         with np.errstate(invalid="ignore", over="ignore"):
             cast = rows.astype(space.dtype)
             return at_all(rows, cast) | at_all(rows, cast.astype(rows.dtype))

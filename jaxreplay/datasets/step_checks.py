@@ -1,5 +1,6 @@
 """The checks of steps, and of the columns that they are made from."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -99,14 +100,25 @@ def as_flags(name: str, value: Any) -> Flags:
 
 
 def as_numpy(name: str, value: Any) -> NDArray[Any]:
-    """One numeric array, which is copied only if it is a list or on an accelerator."""
+    """One numeric array in this machine's byte order, the only one that JAX takes. It is copied only if it must be."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         row = np.argwhere(np.atleast_1d(value.mask))[0, 0]
         raise TypeError(
             f"{name}: expected a plain array, got a masked array with a hidden value at row {row}. "
             "Choose such values with .filled(value)."
         )
-    return np.asarray(as_array(name, value))
+    array = np.asarray(as_array(name, value))
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def warn_of_reward_column(steps: Transition) -> None:
+    """Warns the caller of a public reader if the rewards are `[N, 1]`, which broadcasts against values `[N]`."""
+    if steps.reward.shape[1:] == (1,):
+        warnings.warn(
+            f"reward: it has the shape {steps.reward.shape}, so a batch's rewards will be [B, 1], and reward + "
+            "discount * values will broadcast to [B, B]. Drop that axis from the rewards, as in reward[:, 0].",
+            stacklevel=3,
+        )
 
 
 def named_leaves(name: str, tree: PyTree) -> list[tuple[str, Any]]:

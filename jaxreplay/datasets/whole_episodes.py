@@ -1,19 +1,20 @@
-"""Steps from whole episodes, each with one observation more than it has actions."""
+"""Steps from whole episodes, with or without their final observations."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
 from numpy.typing import NDArray
 
+from jaxreplay.base.settings import check_choice
 from jaxreplay.base.step import Transition
-from jaxreplay.datasets.step_checks import as_flags, as_numpy, as_rows, stack_lists
+from jaxreplay.datasets.step_checks import as_flags, as_numpy, as_rows, stack_lists, warn_of_reward_column
 
 _FIELDS = ("observations", "actions", "rewards", "terminations", "truncations")
 
 
-def from_episodes(episodes: Iterable[Any]) -> Transition:
+def from_episodes(episodes: Iterable[Any], *, last_row: Literal["drop", "keep"] | None = None) -> Transition:
     """Makes steps from episodes in Minari's form, which hold their final observations.
 
     An episode whose last step has neither flag is truncated there, and one without steps is skipped. A flag before
@@ -24,9 +25,11 @@ def from_episodes(episodes: Iterable[Any]) -> Transition:
             arrays `[T, ...]`; `rewards` `[T, ...]`; and `terminations` and `truncations` `[T]`. A field `extras`, a
             pytree of arrays `[T, ...]`, is optional. Other fields, `infos` among them, are not read. A list counts as
             the rows of one array.
+        last_row: `"drop"` or `"keep"` also admits an episode with only `T` observations, and treats its last step as
+            `from_arrays` does. None refuses such an episode.
 
     Returns:
-        A `Transition` of NumPy arrays `[N]`, where `N` is the sum of the episodes' `T`.
+        A `Transition` of NumPy arrays `[N]`, where `N` is the sum of the episodes' `T`, less any dropped.
 
     Examples:
         >>> from jaxreplay.datasets import from_episodes
@@ -35,9 +38,18 @@ def from_episodes(episodes: Iterable[Any]) -> Transition:
         >>> steps.obs.tolist(), steps.next_obs.tolist(), steps.truncated.tolist()
         ([1, 2], [2, 3], [False, True])
     """
+    if last_row is not None:
+        check_choice("last_row", last_row, ("drop", "keep"))
+    steps = join_episodes(episodes, last_row)
+    warn_of_reward_column(steps)
+    return steps
+
+
+def join_episodes(episodes: Iterable[Any], last_row: str | None = None) -> Transition:
+    """The work of `from_episodes`, for a loader that warns its own caller."""
     parts: list[Transition] = []
     for number, episode in enumerate(episodes):
-        if (part := _read(f"episodes[{number}]", episode)) is None:
+        if (part := _read(f"episodes[{number}]", episode, last_row)) is None:
             continue
         if not parts:
             expected = _layout(part)
@@ -51,7 +63,7 @@ def from_episodes(episodes: Iterable[Any]) -> Transition:
         raise ValueError("episodes: expected at least one episode with a step, got none, so no shape is known.")
     steps: Transition = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
     ends = np.cumsum([len(part.reward) for part in parts]) - 1
-    del parts  # before the successors are made, so that the observations are never held three times
+    del parts  # Freed before the successors are made, so that memory never holds the observations three times.
 
     def successors(obs: NDArray[Any], finals: NDArray[Any]) -> NDArray[Any]:
         next_obs = np.empty_like(obs)
@@ -63,7 +75,7 @@ def from_episodes(episodes: Iterable[Any]) -> Transition:
     return steps.replace(next_obs=jax.tree.map(successors, steps.obs, steps.next_obs))
 
 
-def _read(name: str, episode: Any) -> Transition | None:
+def _read(name: str, episode: Any, last_row: str | None) -> Transition | None:
     """An episode's steps, with its final observation alone as `next_obs`. None if it has no step."""
     if not isinstance(episode, Mapping):
         episode = {field: getattr(episode, field) for field in (*_FIELDS, "extras") if hasattr(episode, field)}
@@ -83,18 +95,20 @@ def _read(name: str, episode: Any) -> Transition | None:
     if not size:
         return None
     truncated = np.zeros(size, bool) if episode["truncations"] is None else episode["truncations"]
-    obs = rows("observations", episode["observations"], size + 1, f"for {size} steps and the final observation")
-    if not jax.tree.leaves(obs):
+    truncated = rows("truncations", as_flags(f"{name}.truncations", truncated))
+    obs = stack_lists(f"{name}.observations", episode["observations"])
+    if not (leaves := jax.tree.leaves(obs)):
         raise ValueError(f"{name}.observations: expected a pytree with at least one array, got {obs!r}.")
-    return Transition(
-        jax.tree.map(lambda leaf: leaf[:-1], obs),
-        action,
-        reward,
-        jax.tree.map(lambda leaf: leaf[-1:], obs),
-        terminated=terminated,
-        truncated=rows("truncations", as_flags(f"{name}.truncations", truncated)),
-        extras=extras,
-    )
+    has_final = last_row is None or np.shape(leaves[0])[:1] != (size,)
+    why = f"for {size} steps and the final observation (with last_row, that may be missing from every leaf)"
+    obs = rows("observations", obs, size + has_final, why)
+
+    steps = Transition(obs, action, reward, None, terminated=terminated, truncated=truncated, extras=extras)
+    if last_row == "drop" and not (has_final or terminated[-1]):
+        size -= 1
+    # The last row of `obs` follows the last step that is kept. If no final observation came, it is that step's own.
+    steps, final = jax.tree.map(lambda leaf: leaf[:size], steps), jax.tree.map(lambda leaf: leaf[-1:], obs)
+    return steps.replace(next_obs=final) if size else None
 
 
 def _layout(part: Transition) -> dict[str, Any]:

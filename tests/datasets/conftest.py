@@ -1,3 +1,5 @@
+import tracemalloc
+
 import jax
 import numpy as np
 import pytest
@@ -25,3 +27,17 @@ def rows():
         return list(zip(steps.obs.ravel().tolist(), steps.next_obs.ravel().tolist(), endings.tolist(), strict=True))
 
     return listed
+
+
+@pytest.fixture
+def peak_bytes():
+    """Calls a function, and gives its result and the most memory that Python and NumPy held meanwhile."""
+
+    def measure(function):
+        tracemalloc.start()
+        try:
+            return function(), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    return measure

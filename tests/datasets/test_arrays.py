@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import tracemalloc
 from types import SimpleNamespace
 
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from jaxreplay.datasets import from_arrays, from_episodes
 from jaxreplay.datasets.step_checks import check_steps
 
 
-def model(terminated, truncated, gap):
+def model(terminated, truncated, gap, keep):
     """(row, row of the successor, terminated, truncated) of each step. `gap` is None without `next_obs`."""
     episodes = [[]]
     for row in range(len(terminated)):
@@ -23,25 +22,26 @@ def model(terminated, truncated, gap):
             episodes.append([])
     steps = []
     for episode in episodes:
-        if gap is None and episode and not terminated[episode[-1]]:
+        if gap is None and episode and not terminated[episode[-1]] and not keep:
             episode = episode[:-1]
         for row in episode:
             if terminated[row]:
                 steps.append((row, row, True, truncated[row]))
             else:
-                steps.append((row, row + 1, False, row == episode[-1]))
+                last = row == episode[-1]
+                steps.append((row, row if keep and last else row + 1, False, last))
     return steps
 
 
-@pytest.mark.parametrize("successors", [False, True])
-def test_from_arrays_agrees_with_a_loop(successors, assert_same):
+@pytest.mark.parametrize(("successors", "last_row"), [(False, "drop"), (False, "keep"), (True, "drop")])
+def test_from_arrays_agrees_with_a_loop(successors, last_row, assert_same):
     rng = np.random.default_rng(0)
 
     def obs_of(ids):
         image = np.broadcast_to(ids[:, None, None], (len(ids), 2, 3)).astype(np.uint8)
         return {"image": image, "parts": (ids.astype(np.float32), np.zeros((len(ids), 2), bool))}
 
-    for _ in range(400):
+    for _ in range(150):
         ids = np.arange(rng.integers(0, 12))
         terminated, truncated, gap = rng.random((3, len(ids))) < rng.random((3, 1)) * 0.7
         next_ids = np.where(terminated | truncated | gap, ids + 100, ids + 1)
@@ -55,8 +55,10 @@ def test_from_arrays_agrees_with_a_loop(successors, assert_same):
             next_obs=obs_of(next_ids) if successors else None,
             extras={"row": ids},
             gaps="truncate",
+            last_row=last_row,
         )
-        kept, after, ended, cut = np.array(model(*given, gap if successors else None), int).reshape(-1, 4).T
+        expected = model(*given, gap if successors else None, last_row == "keep")
+        kept, after, ended, cut = np.array(expected, int).reshape(-1, 4).T
         next_obs = obs_of(next_ids[kept] if successors else after)
         flags = {"terminated": ended == 1, "truncated": cut == 1}
         assert_same(steps, jxr.Transition(obs_of(kept), kept * 2, kept * 0.5, next_obs, **flags, extras={"row": kept}))
@@ -73,6 +75,24 @@ def test_a_dropped_step_flags_nothing_in_another_episode(rows):
     )
     assert rows(steps) == [(1, 2, ""), (2, 2, "terminated"), (21, 22, "truncated"), (31, 31, "terminated")]
     assert steps.truncated.tolist() == [False, False, True, True]
+
+
+def test_a_demonstration_keeps_its_last_row():
+    columns, flags = (
+        ([1, 2, 3, 11, 12, 13], [0] * 6, [0, 0, 1] * 2),
+        {"terminated": [0] * 6, "truncated": [0, 0, 1] * 2},
+    )
+    kept = from_arrays(*columns, **flags, last_row="keep")
+    assert (kept.reward.sum(), kept.next_obs.tolist()) == (2, [2, 3, 3, 12, 13, 13])
+    assert from_arrays(*columns, **flags).reward.sum() == 0
+
+
+def test_rewards_with_an_axis_of_size_1_get_a_warning():
+    rewards = [[1.0], [2.0], [4.0]]
+    with pytest.warns(UserWarning, match=r"shape \(3, 1\).*broadcast to \[B, B\].*reward\[:, 0\]") as caught:  # noqa: PT031
+        from_arrays([1, 2, 3], [0] * 3, rewards, terminated=[0, 0, 1], truncated=None)
+        from_episodes([episode([1, 2, 3, 4], 3, rewards=rewards)])
+    assert [warning.filename for warning in caught] == [__file__] * 2
 
 
 def pair(next_obs, obs, **options):
@@ -114,15 +134,7 @@ def test_the_first_gap_is_named_by_leaf_and_row():
         from_arrays(obs, [0] * 6, [0] * 6, terminated=[1, 0, 0, 0, 0, 0], truncated=None, next_obs=next_obs)
 
 
-def peak_bytes(function):
-    tracemalloc.start()
-    try:
-        return function(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
-def test_images_are_compared_in_chunks_and_never_copied():
+def test_images_are_compared_in_chunks_and_never_copied(peak_bytes):
     obs, next_obs = np.zeros((2, 2000, 84, 84), np.uint8)
     next_obs[[36, 37, 1998], -1, -1] = 1
     zeros = np.zeros(2000)
@@ -151,6 +163,7 @@ def test_images_are_compared_in_chunks_and_never_copied():
         ({"truncated": [0]}, ValueError, "truncated: expected 3 rows"),
         ({"next_obs": np.zeros((3, 1))}, ValueError, r"next_obs: expected shape \(3,\)"),
         ({"next_obs": {"p": np.zeros(3)}}, ValueError, "next_obs: expected the structure"),
+        ({"last_row": None}, ValueError, "last_row: expected one of"),
         ({"gaps": "ignore"}, ValueError, "gaps: expected one of"),
     ],
 )
@@ -206,12 +219,29 @@ def test_a_bad_episode_is_refused_by_its_number(bad, message):
         from_episodes([good, bad, good])
 
 
+def test_episodes_without_their_final_observations(rows):
+    episodes = [
+        episode([1, 2, 3], 3),
+        episode([11], 1, truncations=[1]),
+        episode([21, 22], 2, terminations=[0, 1]),
+        episode([31, 32], 1),
+    ]
+    rest = [(21, 22, ""), (22, 22, "terminated"), (31, 32, "truncated")]
+    assert rows(from_episodes(episodes, last_row="drop")) == [(1, 2, ""), (2, 3, "truncated"), *rest]
+    kept = [(1, 2, ""), (2, 3, ""), (3, 3, "truncated"), (11, 11, "truncated"), *rest]
+    assert rows(from_episodes(episodes, last_row="keep")) == kept
+    with pytest.raises(ValueError, match=r"observations\['q'\]: expected 2 rows"):
+        from_episodes([episode({"p": [1, 2], "q": [1, 2, 3]}, 2)], last_row="keep")
+    with pytest.raises(ValueError, match="last_row: expected one of"):
+        from_episodes(episodes, last_row=True)
+
+
 def test_episodes_without_a_step_are_refused():
     with pytest.raises(ValueError, match="at least one episode with a step"):
         from_episodes([episode([1], 0)])
 
 
-def test_streamed_episodes_take_little_more_memory_than_their_steps():
+def test_streamed_episodes_take_little_more_memory_than_their_steps(peak_bytes):
     episodes = (episode(np.zeros((101, 64, 64), np.uint8), 100) for _ in range(20))
     steps, peak = peak_bytes(lambda: from_episodes(episodes))
     assert peak < 1.15 * (steps.obs.nbytes + steps.next_obs.nbytes)

@@ -1,14 +1,16 @@
 """Files in the layouts of D4RL and OGBench."""
 
+import io
+import re
 import sys
+import zipfile
 
 import h5py
 import jax
 import numpy as np
 import pytest
 
-import jaxreplay as jxr
-from jaxreplay.datasets import load_d4rl, load_ogbench
+from jaxreplay.datasets import from_arrays, load_d4rl, load_ogbench
 
 # An episode that terminates, one that times out, and one that the file's end cuts short.
 D4RL = {
@@ -65,6 +67,30 @@ def test_d4rl_with_float_flags_and_columns(hdf5, assert_same):
     assert_same(load_d4rl(str(hdf5(**columns))), expected)
 
 
+def test_big_endian_arrays_give_what_native_ones_do(hdf5, npz, assert_same):
+    def swapped(columns):
+        return {key: x.astype(x.dtype.newbyteorder(">")) for key, x in columns.items()}
+
+    assert_same(load_d4rl(hdf5(**swapped(D4RL))), load_d4rl(hdf5()))
+    assert_same(load_ogbench(npz(**swapped(OGBENCH))), load_ogbench(npz()))
+    big = np.arange(2, dtype=">f4")
+    assert all(
+        leaf.dtype.isnative for leaf in jax.tree.leaves(from_arrays(big, big, big, terminated=big, truncated=None))
+    )
+
+
+@pytest.mark.parametrize(("key", "marked"), [("truncations", [4]), ("episode_terminals", [1, 4])])
+@pytest.mark.parametrize("successors", [{}, {"next_observations": None}])
+def test_ends_under_another_name(hdf5, assert_same, key, marked, successors):
+    renamed = load_d4rl(hdf5(timeouts=None, **{key: np.float32(np.isin(np.arange(7), marked))}, **successors))
+    assert_same(renamed, load_d4rl(hdf5(**successors)))
+
+
+def test_ends_under_another_name_in_an_npz_file(npz, assert_same):
+    renamed = load_ogbench(npz(terminals=np.zeros(6), truncations=OGBENCH["terminals"]))
+    assert_same(renamed, load_ogbench(npz()))
+
+
 def test_d4rl_without_next_observations_never_pairs_two_episodes(hdf5, rows):
     steps = load_d4rl(hdf5(next_observations=None))
     assert rows(steps) == [(1, 2, ""), (2, 2, "terminated"), (11, 12, ""), (12, 13, "truncated"), (21, 22, "truncated")]
@@ -77,15 +103,11 @@ def test_d4rl_without_timeouts_truncates_at_gaps_and_warns(hdf5, rows):
     assert caught[0].filename == __file__
 
 
-def test_a_run_of_terminal_flags_is_never_summed_across(hdf5):
+def test_each_of_a_run_of_terminal_flags_ends_an_episode(hdf5, rows):
     flags = np.float32([0, 1, 1, 1])
     columns = {"observations": np.float32([1, 2, 3, 4]), "actions": flags, "rewards": flags, "terminals": flags}
     steps = load_d4rl(hdf5(**columns, timeouts=np.arange(4) == 3, next_observations=None))
-    buffer = jxr.TransitionBuffer(8, n_step=3, gamma=0.5)
-    state = buffer.extend(buffer.init(jax.tree.map(lambda leaf: leaf[0], steps)), steps)
-    batch = buffer.sample(state, jax.random.key(0), 64)
-    drawn = zip(batch.data.obs.tolist(), batch.data.reward.tolist(), batch.discount.tolist(), strict=True)
-    assert set(drawn) == {(1, 0.5, 0), (2, 1, 0), (3, 1, 0), (4, 1, 0)}
+    assert rows(steps) == [(1, 2, ""), (2, 2, "terminated"), (3, 3, "terminated"), (4, 4, "terminated")]
 
 
 @pytest.mark.parametrize(
@@ -96,6 +118,12 @@ def test_a_run_of_terminal_flags_is_never_summed_across(hdf5):
         ({"actions": np.zeros((6, 1))}, r"data.hdf5: actions: expected 7 rows.*\(6, 1\)"),
         ({"next_observations": np.zeros((7, 2))}, r"next_observations: expected shape \(7, 1\)"),
         ({"timeouts": np.arange(7)}, "timeouts: expected only 0 or 1, got 2 at row 2"),
+        ({"terminals": np.zeros((7, 2))}, r"terminals: expected flags of shape \[N\]"),
+        ({"terminals": 0}, r"terminals: expected flags of shape \[N\], got shape \(\)"),
+        ({"rewards": h5py.Empty("f")}, "rewards: expected one numeric array"),
+        ({"actions": [b"left"] * 7}, "actions: expected one numeric array, got dtype object"),
+        ({"timeouts": h5py.SoftLink("/gone")}, "data.hdf5: timeouts: it is a link to /gone, which is missing"),
+        ({"actions": h5py.ExternalLink("gone.hdf5", "a")}, "actions: it is a link to a in gone.hdf5, which is missing"),
         ({"observations": None, "observations/x": np.zeros(7)}, "observations: expected one numeric array"),
     ],
 )
@@ -142,7 +170,7 @@ def test_a_single_task_keeps_its_rewards_and_ends_at_successes(npz, rows, form, 
         ({"observations": np.zeros(7)}, "observations: expected 6 rows"),
         ({"rewards": np.zeros(6)}, "terminals may be terminations"),
         ({"timeouts": np.zeros(6)}, "terminals may be terminations"),
-        ({"actions": np.array([None] * 6)}, "actions: expected one numeric array.*allow_pickle=False"),
+        ({"actions": np.array([None] * 6)}, "actions: expected one numeric array, got dtype object"),
     ],
 )
 def test_a_bad_ogbench_file_is_refused_by_key(npz, changes, message):
@@ -163,3 +191,67 @@ def test_only_a_local_file_is_read(load, tmp_path):
         load(tmp_path.as_uri())
     with pytest.raises(FileNotFoundError, match="absent"):
         load(tmp_path / "absent")
+    (tmp_path / "link").symlink_to(tmp_path / "absent")
+    with pytest.raises(FileNotFoundError, match=r"link, a link to .*absent, which is missing"):
+        load(tmp_path / "link")
+
+
+@pytest.mark.parametrize(
+    ("huge", "message"),
+    [
+        ({"observations": (25_000_000, 17)}, "observations: expected 7 rows"),
+        ({"terminals": (10**12,)}, "observations: expected 1000000000000 rows"),
+        ({"actions": (7, 10**12)}, "actions: it declares shape .* never written"),
+        (dict.fromkeys(D4RL, (10**12,)), "terminals: it declares shape .* never written"),
+    ],
+)
+@pytest.mark.parametrize("chunks", [None, True])
+def test_a_small_hdf5_file_is_refused_from_the_shapes_that_it_declares(hdf5, peak_bytes, huge, message, chunks):
+    path = hdf5(**dict.fromkeys(huge))
+    with h5py.File(path, "a") as file:
+        for key, shape in huge.items():
+            file.create_dataset(key, shape, "f4", chunks=chunks)
+    assert peak_bytes(lambda: assert_refused(load_d4rl, path, message))[1] < 10**6
+
+
+def assert_refused(load, path, message):
+    with pytest.raises(ValueError, match=f"^{re.escape(str(path))}: {message}"):
+        load(path)
+
+
+def test_flags_that_were_never_written_are_false(hdf5, rows):
+    path = hdf5(terminals=None, timeouts=np.isin(np.arange(7), [1, 4]))
+    with h5py.File(path, "a") as file:
+        file.create_dataset("terminals", (7,), bool)
+    assert [row[2] for row in rows(load_d4rl(path))].count("truncated") == 3
+
+
+def test_a_small_npz_file_is_refused_from_the_shapes_that_it_declares(npz, peak_bytes):
+    path = npz(observations=np.zeros(5_000_000, np.uint8))
+    assert peak_bytes(lambda: assert_refused(load_ogbench, path, "observations: expected 6 rows"))[1] < 10**6
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": "<f4", "fortran_order": False, "shape": (6, 10**12)})
+    with zipfile.ZipFile(npz(actions=None), "a") as archive:
+        archive.writestr("actions.npy", header.getvalue())
+    assert_refused(load_ogbench, path, "actions: .*its header declares 24,000,000,000,000 bytes.* it holds 0")
+
+
+def test_a_file_that_is_cut_short_is_refused_with_its_path(hdf5, npz):
+    for load, path, cause in [(load_d4rl, hdf5(), "truncated file"), (load_ogbench, npz(), "cut short")]:
+        path.write_bytes(path.read_bytes()[:-100])
+        assert_refused(load, path, f".*{cause}")
+
+
+def test_no_flipped_bit_in_an_npz_file_changes_the_steps(npz, assert_same):
+    path = npz(**REGULAR, qpos=None, masks=np.float32([1, 1, 0, 1]))
+    whole, expected, errors = path.read_bytes(), load_ogbench(path), []
+    for at in range(len(whole)):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << at % 8]) + whole[at + 1 :])
+        try:
+            steps = load_ogbench(path)
+        except ValueError as error:
+            errors.append(str(error))
+        else:
+            assert_same(steps, expected)
+    assert all(error.startswith(f"{path}: ") for error in errors)
+    assert any("Bad CRC" in error for error in errors)

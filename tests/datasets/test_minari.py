@@ -2,10 +2,12 @@
 
 import gc
 import json
+import re
 import sys
 import warnings
 
 import gymnasium as gym
+import h5py
 import jax
 import jax.numpy as jnp
 import minari
@@ -147,8 +149,85 @@ def test_an_environment_that_a_dataset_names_is_never_made(root):
 def test_only_a_local_dataset_is_read(root):
     with pytest.raises(FileNotFoundError, match="minari download absent-v0"):
         load_minari("absent-v0")
-    with pytest.raises(TypeError, match="expected an id or a MinariDataset"):
+    with pytest.raises(FileNotFoundError, match="expected a Minari dataset's folder"):
         load_minari(root)
+    with pytest.raises(TypeError, match="expected an id, a folder or a MinariDataset"):
+        load_minari([])
+
+
+def test_a_dataset_loads_from_its_folder(root, monkeypatch, assert_same):
+    save_minari(plain_steps(), "tests/moved-v0", **PLAIN)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(root / "elsewhere"))
+    monkeypatch.chdir(root)
+    folder = root / "tests/moved-v0"
+    for path in (folder, str(folder), folder / "data", "tests/moved-v0"):
+        assert_same(load_minari(path), plain_steps())
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda text: text[:-9], "JSONDecodeError"),
+        (lambda text: "3", "TypeError"),
+        (lambda text: text.replace('"total_steps": 3', '"total_steps": "3"'), "total_steps: expected a count"),
+        (lambda text: text.replace('"total_episodes": 1', '"total_episodes": 1000000000000'), "more than the folder"),
+        (lambda text: text.replace('"total_episodes": 1', '"total_episodes": 2'), "episode_1: .*KeyError"),
+        (lambda text: text.replace("minari_version", "version"), "KeyError: 'minari_version'"),
+        (lambda text: text.replace("Discrete", "Discreet"), "Discreet"),
+    ],
+)
+def test_bad_metadata_is_refused_with_its_path(root, damage, cause):
+    save_minari(plain_steps(), "bad-v0", **PLAIN)
+    file = root / "bad-v0/data/metadata.json"
+    file.write_text(damage(file.read_text()))
+    with pytest.raises(ValueError, match=f"^{re.escape(str(file.parent))}.*{cause}"):
+        load_minari("bad-v0")
+
+
+@pytest.mark.parametrize(
+    ("key", "shape", "cause"),
+    [
+        ("observations", (25_000_000, 17), "observations has 25000000 rows, but .* has 3"),
+        ("actions", (3, 10**12), "actions: it declares shape .* never written"),
+        ("infos/x", (10**12,), "infos/x: it declares shape .* never written"),
+    ],
+)
+def test_an_episode_is_refused_from_the_shapes_that_it_declares(root, peak_bytes, key, shape, cause):
+    save_minari(plain_steps(), "bad-v0", **PLAIN)
+    with h5py.File(root / "bad-v0/data/main_data.hdf5", "a") as file:
+        file["episode_0"].pop(key, None)
+        file["episode_0"].create_dataset(key, shape, "f4")
+
+    def refuse():
+        with pytest.raises(ValueError, match=f"main_data.hdf5: /episode_0/{cause}"):
+            load_minari("bad-v0")
+
+    assert peak_bytes(refuse)[1] < 10**6
+
+
+@pytest.mark.parametrize(("data_format", "pattern"), [("hdf5", "*.hdf5"), ("parquet", "*/*.parquet")])
+def test_a_file_that_is_cut_short_is_refused_with_its_path(root, unsigned, data_format, pattern):
+    buffers = [EpisodeBuffer(**rich_episodes()[0][0])]
+    minari.create_dataset_from_buffers("cut-v0", buffers, **RICH, data_format=data_format)
+    file = next((root / "cut-v0/data").glob(pattern))
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=f"^{re.escape(str(root))}/cut-v0/data.*damaged"):
+        load_minari("cut-v0")
+
+
+@pytest.mark.parametrize("data_format", ["hdf5", "arrow"])
+def test_raw_images_that_minari_takes_for_jpeg_are_explained(root, unsigned, data_format):
+    episode = rich_episodes()[0][0]
+    options = {"data_format": data_format, "jpeg_encoding": False}
+    minari.create_dataset_from_buffers("raw-v0", [EpisodeBuffer(**episode)], **RICH, **options)
+    file = root / "raw-v0/data/metadata.json"
+    metadata = json.loads(file.read_text())
+    del metadata["jpeg_encoding"]  # as in a dataset from before Minari compressed images
+    file.write_text(json.dumps(metadata))
+    with pytest.raises(ValueError, match=r'raw-v0/data: .*takes images to be JPEG.*add "jpeg_encoding": false'):
+        load_minari("raw-v0")
+    file.write_text(json.dumps(metadata | {"jpeg_encoding": False}))
+    assert (load_minari("raw-v0").obs["image"] == episode["observations"]["image"][:-1]).all()
 
 
 @pytest.mark.parametrize("dataset_id", ["file:///data/name-v0", "../name-v0", "unversioned", "a/name-v0"])
