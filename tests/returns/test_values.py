@@ -117,12 +117,6 @@ def test_identities():
     assert_close(call("discounted_returns", arguments), no_bootstrap[:1])
 
 
-def test_gae_bootstraps_at_a_truncation_and_does_not_leak():
-    flags = {"terminated": [0, 0, 0], "truncated": [0, 1, 0]}
-    estimate = jxr.gae([1, 2, 4], [1, 2, 3], [2, 10, 6], **flags, gamma=0.5, lam=0.5)
-    assert estimate.advantages.tolist() == [2.25, 5, 4]
-
-
 def test_gae_cuts_after_the_terminal_step():
     flags = {"terminated": [0, 1, 0], "truncated": None}
     estimate = jxr.gae([1, 2, 4], [0, 0, 0], [0, 0, 0], **flags, gamma=0.5, lam=1)

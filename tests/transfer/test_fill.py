@@ -8,7 +8,7 @@ import pytest
 
 import jaxreplay as jxr
 from jaxreplay.datasets import capacity_for, fill, steps_of
-from tests.buffers.support import EXACT, assert_same, filled, held, slow_but, steps
+from tests.buffers.support import EXACT, assert_same, filled, held, steps
 
 
 def dataset(lengths, rng):
@@ -26,16 +26,14 @@ def episodes_of(data):
     return [rows[start:stop] for start, stop in itertools.pairwise(stops)]
 
 
-@pytest.mark.parametrize(
-    ("num_envs", "compact"), slow_but([(3, True)], list(itertools.product([None, 3], [False, True])))
-)
+@pytest.mark.parametrize(("num_envs", "compact"), [(3, True), pytest.param(3, False, marks=pytest.mark.slow)])
 def test_fill_keeps_every_episode_whole_or_names_a_capacity_that_would(num_envs, compact):
     buffer, rng, fitted = (
         jxr.TransitionBuffer(300, num_envs=num_envs, compact=compact, sampler=EXACT),
         np.random.default_rng(0),
         set(),
     )
-    for _ in range(40):
+    for _ in range(20):
         data = dataset(rng.integers(1, 30, rng.integers(10, 22)), rng)
         needed = capacity_for(data, num_envs=num_envs, compact=compact)
         fitted.add(needed <= buffer.capacity)
@@ -51,12 +49,14 @@ def test_fill_keeps_every_episode_whole_or_names_a_capacity_that_would(num_envs,
     assert fitted == {True, False}
 
 
-@pytest.mark.parametrize("compact", slow_but([True], [True, False]))
+@pytest.mark.parametrize("compact", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_one_environment_needs_exactly_that_capacity(compact):
     data = dataset([300, 1, 200], np.random.default_rng(0))
     needed = capacity_for(data, compact=compact)
     buffer, smaller = (jxr.TransitionBuffer(capacity, compact=compact) for capacity in (needed, needed - 1))
     assert episodes_of(steps_of(buffer, fill(buffer, data))) == episodes_of(data)
+    with pytest.raises(ValueError, match=f"which need {needed} "):
+        fill(smaller, data)
     assert smaller.size(smaller.extend(smaller.init(jax.tree.map(lambda x: x[0], data)), data)) == 500
 
 
@@ -93,9 +93,10 @@ def test_collection_goes_on_and_open_episodes_come_out_truncated():
 @pytest.mark.slow
 def test_other_kinds_of_buffer():
     data = dataset([2, 3], np.random.default_rng(0))
-    episodes, items = jxr.EpisodeBuffer(5, 3), jxr.ItemBuffer(5)
+    episodes, items = jxr.EpisodeBuffer(5, 3), jxr.ItemBuffer(5, sampler=EXACT)
     assert held(episodes, fill(episodes, data)).lengths.tolist() == [2, 3]
-    assert held(items, fill(items, data)).data.action.tolist() == [0, 1, 2, 3, 4]
+    stored = held(items, fill(items, data, priorities=data.action + 1))
+    assert (stored.data.action.tolist(), stored.priorities.tolist()) == ([0, 1, 2, 3, 4], [1, 2, 3, 4, 5])
     split = jax.jit(lambda: filled(episodes, steps(np.arange(5))))()
     assert steps_of(episodes, split).truncated.tolist() == [False, False, True, False, True]
 

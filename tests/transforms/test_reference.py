@@ -10,7 +10,6 @@ import optax
 import pytest
 
 import jaxreplay as jxr
-from tests.buffers.support import slow_but
 
 CASES = json.loads((pathlib.Path(__file__).parents[1] / "data" / "transforms.json").read_text())["cases"]
 
@@ -102,8 +101,16 @@ def flat(nested):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(nested)])
 
 
-@pytest.mark.parametrize("x64", slow_but([False], [False, True]), indirect=True)
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["kind"])
+# Every case runs in float32. The dtype does not depend on the settings, so float64 takes one case of each class.
+WIDE = {(case["kind"], case["config"].get("type")): case for case in CASES}.values()
+
+
+@pytest.mark.parametrize(
+    ("case", "x64"),
+    [(case, False) for case in CASES] + [pytest.param(case, True, marks=pytest.mark.slow) for case in WIDE],
+    indirect=["x64"],
+    ids=lambda value: value["kind"] if isinstance(value, dict) else f"x64={value}",
+)
 def test_matches_the_reference(case, x64):
     results = globals()[case["kind"]](case["config"], case["inputs"])
     tolerance = {"rtol": 1e-7, "atol": 1e-9} if x64 else {"rtol": 1e-4, "atol": 1e-5}

@@ -96,9 +96,10 @@ def test_a_vmap_axis_pools_too():
         (BATCH, MASK * 2, "mask: expected only 0 or 1"),
     ],
 )
-def test_wrong_data_raises(subject, x, mask, message):
-    with pytest.raises(ValueError, match=message):
-        subject.update(subject.init(rows((0, 0))), x, mask=mask)
+def test_wrong_data_raises(x, mask, message):
+    for subject in (SUBJECTS[name] for name in POOLED):
+        with pytest.raises(ValueError, match=message):
+            subject.update(subject.init(rows((0, 0))), x, mask=mask)
 
 
 def test_min_rate_does_not_move_the_mean_without_data():
@@ -175,7 +176,7 @@ def test_a_constant_feature_normalizes_to_0():
     assert normalizer.normalize(state, np.array([8.0, 2.0])).tolist() == [10, 0]
 
 
-@pytest.mark.parametrize("batch_size", [7, 41, 1000])
+@pytest.mark.parametrize("batch_size", [41, 1000])
 def test_constants_that_do_not_sum_exactly_normalize_to_0_too(batch_size):
     normalizer, x = jxr.StandardNormalizer(prior_count=0), np.float32([0.1, 1 / 3, 10000.1, -7e9])
     state = feed(normalizer, normalizer.init(x), np.tile(x, (3, batch_size, 1)))

@@ -50,7 +50,6 @@ def test_a_traced_index_outside_the_table_is_left_out(subject):
         assert jax.jit(subject.read)(state, index).tolist() == [0, 0, 0, subject.value]
 
 
-@every_table
 @pytest.mark.parametrize(
     ("index", "message"),
     [
@@ -65,9 +64,10 @@ def test_a_traced_index_outside_the_table_is_left_out(subject):
         (([0], [0, 1]), "index: expected arrays of one shape"),
     ],
 )
-def test_a_wrong_index_raises(subject, index, message):
-    with pytest.raises((ValueError, TypeError), match=message):
-        visit(subject, subject.init(), index)
+def test_a_wrong_index_raises(index, message):
+    for subject in (DECAY, VARIANCE, TRACE):
+        with pytest.raises((ValueError, TypeError), match=message):
+            visit(subject, subject.init(), index)
 
 
 @every_table
