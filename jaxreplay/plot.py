@@ -37,7 +37,8 @@ _EMPTY, _HELD, _TERMINATED, _TRUNCATED = range(4)
 _PALE, _BLUE, _RED = "#b7d3ec", "#08519c", "#d55e00"
 _MOST_PIXELS = 256, 512  # environments, steps
 _MOST_MARKERS, _MOST_MARKERS_PER_ENV = 1000, 100
-_MOST_CELLS = 8, 48  # environments, steps: the grid on which more episode ends than that are counted
+# With more episode ends than markers, the ends are counted in the cells of a grid.
+_MOST_CELLS = 8, 48  # environments, steps
 _MARKER_AREA = 36.0  # in points squared
 _BINS = 60
 
@@ -153,7 +154,7 @@ def priorities(buffer: Buffer, state: BufferState, *, ax: Axes | None = None) ->
     some = items > 0
     ax.bar(edges[:-1][some], items[some] / values.size, np.diff(edges)[some], align="edge", color=_PALE)
     line = ax.stairs(draws, edges, color=_BLUE, linewidth=1.2, label="draws")
-    if not draws.any():  # otherwise the axis scales itself, so that several can share it
+    if not draws.any():  # With any draws the axis is left to scale itself, so that several plots can share it.
         ax.set_ylim(0, 1.05)
     ax.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
     ax.set(xlabel="priority", ylabel="share")
@@ -161,7 +162,7 @@ def priorities(buffer: Buffer, state: BufferState, *, ax: Axes | None = None) ->
     return ax
 
 
-# These two are compiled so that XLA drops the reading of all that they do not return.
+# These two are compiled so that XLA skips reading the stored data that they do not return, such as observations.
 @jax.jit
 def _slots(buffer: Any, state: Any) -> jax.Array:
     """`[E, steps]`: whether each slot is empty, holds a step, or holds one that ends an episode."""
@@ -209,7 +210,7 @@ def _axes(ax: Axes | None, height: float) -> Axes:
 
 
 def _legend(ax: Axes, handles: list[Any]) -> None:
-    """Under the axes, where it hides no data, if the figure has a layout that makes room there."""
+    """Puts the legend under the axes, where it hides no data, if the figure's layout can make room there."""
     figure: Any = ax.figure
     if figure.figure.get_layout_engine() is None:
         ax.legend(handles=handles, loc="upper right")

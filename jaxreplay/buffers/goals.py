@@ -1,4 +1,4 @@
-"""Drawing hindsight goals: an offset within each item's extent, and a read there."""
+"""Draws hindsight goals: it picks a stored step of each item's episode, and reads that step's `next_obs`."""
 
 from typing import Literal
 

@@ -81,7 +81,8 @@ def _advantages(
         return jnp.sum(jnp.where(mask, x, 0), axis, keepdims=True)
 
     count = total(jnp.ones_like(rewards))
-    # From one member's reward, equal ones are exactly 0 apart. From a rounded mean they need not be.
+    # Subtracting one member's reward first makes a group of equal rewards exactly 0. Subtracting only their rounded
+    # mean could leave a small error, which the division by the standard deviation would then magnify.
     member = jnp.max(rewards, axis, keepdims=True, where=mask, initial=jnp.finfo(rewards.dtype).min)  # type: ignore[no-untyped-call]
     gaps = jnp.where(mask, rewards, member) - member
     deviations = jnp.where(mask, gaps - total(gaps) / jnp.maximum(count, 1), 0)

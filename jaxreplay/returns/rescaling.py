@@ -96,7 +96,8 @@ def _hyperbolic(x: jax.Array, eps: Scalar) -> jax.Array:
 
 @compiled
 def _parabolic(x: jax.Array, eps: Scalar) -> jax.Array:
-    # With u = sqrt(|y| + 1) - 1, the size of x is eps * u^2 + (1 + 2 eps) * u, and that of y is u * (u + 2).
+    # Let y be the result, and u = sqrt(|y| + 1) - 1. Then |x| = eps * u^2 + (1 + 2 eps) * u, which is solved for u
+    # below, and |y| = u * (u + 2).
     (sign, size), eps = _split(jnp.where(jnp.isinf(x), 0, x)), jnp.asarray(eps, x.dtype)
     slope = 1 + 2 * eps
     u = 2 * size / (slope + jnp.sqrt(slope**2 + 4 * eps * size))

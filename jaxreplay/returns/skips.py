@@ -1,4 +1,8 @@
-"""Rows that are not the agent's moves. A run of them belongs to the step before it in its episode."""
+"""Skipped rows, which are not the agent's moves.
+
+Consecutive skipped rows make a run. A run is folded into the step before it in its episode: that step gets the run's
+rewards undiscounted, and the flags and `next_values` of the run's last row.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -15,7 +19,8 @@ Result = TypeVar("Result")
 def through_skips(estimator: Callable[[Trajectory], Result], steps: Trajectory) -> Result:
     """Runs a recurrence as if each run were folded into its step.
 
-    Nothing moves: a step and its run pass the sum on undiscounted, and only their last row discounts and bootstraps.
+    The rows stay where they are. Within a step and its run, each row passes the sum on undiscounted, and only the last
+    one discounts and bootstraps.
     """
     if steps.skip is None:
         return estimator(steps)
@@ -27,7 +32,10 @@ def through_skips(estimator: Callable[[Trajectory], Result], steps: Trajectory) 
 
 
 def without_skips(estimator: Callable[[Trajectory], jax.Array], steps: Trajectory) -> jax.Array:
-    """Runs an estimator of rewards alone that counts steps, on the folded steps moved up to each other."""
+    """Runs an estimator that reads only rewards and counts rows, as a horizon does, so that runs do not count.
+
+    It folds each run into its step, sorts the skipped rows to the end, runs the estimator, and restores the order.
+    """
     if steps.skip is None:
         return estimator(steps)
     last_of_run, one = ~_goes_on(steps), jnp.ones((), steps.rewards.dtype)
@@ -48,7 +56,7 @@ def _goes_on(steps: Trajectory) -> jax.Array:
 
 
 def _of_step(setting: jax.Array, skip: jax.Array) -> jax.Array:
-    """A setting with a value for each row, with the latest step's in each skipped one."""
+    """If `gamma` or `lam` has a value for each row, gives each skipped row the value of the step before it."""
     if not setting.ndim:
         return setting
     time = jax.lax.broadcasted_iota(jnp.int32, skip.shape, 0)

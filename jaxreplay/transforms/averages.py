@@ -20,13 +20,13 @@ class ExpWeightedAverageState(Node):
     """The state of a `RunningExpWeightedAverage`."""
 
     means: PyTree  # the first value's structure, with a Sum [*S] for each leaf
-    dropped: PyTree  # likewise
+    dropped: PyTree  # the same structure, counting the values that were left out
 
 
 class AveragedWindowState(Node):
     """The state of a `RunningAveragedWindow`."""
 
-    rows: PyTree  # [*S, window], for each element a ring that is 0 where unwritten
+    rows: PyTree  # [*S, window], a ring of each element's latest values, with 0 where nothing is written yet
     cursor: PyTree  # [*S], the next place to write
     size: PyTree  # [*S], how many places are written
     dropped: PyTree  # a Sum [*S] for each leaf
@@ -99,12 +99,12 @@ class RunningExpWeightedAverage(Settings, leaves=("rate",)):
         def average(rows: jax.Array, mean: Sum, dropped: Sum) -> tuple[Sum, Sum]:
             def change(counted: jax.Array) -> jax.Array:
                 later, gaps = _later(counted).astype(rate.dtype), mean.distance_to(jnp.where(counted, rows, 0))
-                # (1 - rate) ** later, without rounding a small rate away.
+                # This is (1 - rate) ** later, in a form that stays exact for a rate too small to subtract from 1.
                 kept = jnp.exp(later * jnp.log1p(-jnp.where(later > 0, rate, 0)))
                 return (jnp.where(counted, rate * kept, 0) * gaps).sum(0)
 
             rate, spoiled = jnp.asarray(self.rate, rows.dtype), count_true(split_usable(rows, mask)[1])
-            # Weights for whole rows take a small part of the time, and are right if no value is left out.
+            # If no value is left out, all the elements of a row have the same weight, which is much faster to compute.
             by_element, by_row = (lambda: change(split_usable(rows, mask)[0])), (lambda: change(widen(mask, rows)))
             return mean.add(jax.lax.cond(spoiled.any(), by_element, by_row)), dropped.add(spoiled.astype(rate.dtype))
 
@@ -203,7 +203,7 @@ class RunningAveragedWindow(Settings):
                 latest = jnp.argsort(mask, stable=True)[-window:]
                 return placed(new[latest], mask[latest])
 
-            # If no value is left out, the earlier rows of a large batch need no look.
+            # If no value is left out, only the last `window` unmasked rows of a large batch can stay in the window.
             spoiled = count_true(split_usable(new, mask)[1])
             short = len(new) <= window
             parts = (
@@ -215,7 +215,10 @@ class RunningAveragedWindow(Settings):
 
 
 def _finite_copy(first_value: PyTree) -> PyTree:
-    """The value with 0 for what is not finite, and the count of that. Donating a copy leaves the caller's alone."""
+    """A copy of the value with 0 in place of whatever is not finite, and a count of those elements.
+
+    The state holds a copy so that donating it does not delete the caller's array.
+    """
 
     def split(leaf: jax.Array) -> tuple[jax.Array, Sum]:
         usable, spoiled = split_usable(jnp.asarray(leaf), None)
@@ -237,7 +240,8 @@ def all_rows(x: PyTree, leading: Shape, mask: jax.Array | None, axis_name: AxisN
         item = leaf.shape[len(leading) :]
         if axis_name is None:
             return leaf.reshape(math.prod(leading), *item)
-        # Unlike all_gather, psum tells shard_map that the result is the same on every device.
+        # This gathers by summing rows that are zero but for one device's. Unlike all_gather, psum tells shard_map that
+        # the result is the same on every device.
         devices = jax.lax.axis_size(axis_name)
         spread = scatter(jnp.zeros((devices, *leaf.shape), leaf.dtype), jax.lax.axis_index(axis_name), leaf)
         rows: jax.Array = jax.lax.psum(spread, axis_name)

@@ -68,7 +68,7 @@ class FrameStack(Settings):
 
     def read(self, state: FrameStackState) -> PyTree:
         """Returns the stack, as a pytree like an observation with leaves `[length, *S]`, oldest frame first."""
-        # A copy, which outlives a donation of the state.
+        # The result is a copy, so it stays usable after the state is donated.
         return jax.tree.map(jnp.copy, self._frames(state))
 
     def _frames(self, state: FrameStackState) -> PyTree:

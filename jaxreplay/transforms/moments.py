@@ -21,7 +21,7 @@ class Sum(Node):
     """
 
     high: jax.Array  # [*S], the nearest float
-    low: jax.Array  # [*S], what is left
+    low: jax.Array  # [*S], the exact value minus `high`
 
     @classmethod
     def of(cls, value: jax.Array) -> "Sum":
@@ -66,7 +66,7 @@ class Moments(Node):
 
     @classmethod
     def of(cls, x: jax.Array, axes: int, counted: jax.Array, axis_name: AxisName = None) -> "Moments":
-        """Over the leading `axes` and all devices, the moments of the values of `x` that are `counted`."""
+        """The moments of the values of `x` that are `counted`, over its leading `axes` and over all devices."""
 
         def total(terms: jax.Array) -> jax.Array:
             return _total(jnp.where(counted, terms, 0), axes, axis_name)
@@ -97,9 +97,10 @@ class Moments(Node):
 
 
 def split_usable(x: jax.Array, mask: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    """Of the values in the rows that `mask` selects, which a statistic can take and which it leaves out.
+    """Two masks over the values in the rows that `mask` selects: those a statistic takes, and those it leaves out.
 
-    A simulation that blows up gives finite values whose squares are not, before it gives NaN. They go too.
+    It leaves out NaN and infinity. It also leaves out finite values whose squares would overflow, which a simulation
+    that blows up gives before it gives NaN.
     """
     usable = jnp.abs(x) < 2.0 ** (np.finfo(x.dtype).maxexp // 2)
     return (usable, ~usable) if mask is None else (widen(mask, x) & usable, widen(mask, x) & ~usable)
@@ -113,9 +114,9 @@ def take_in(
     min_rate: Scalar = 0.0,
     axis_name: AxisName = None,
 ) -> tuple[Moments, Sum]:
-    """The moments with the usable values of `x` `[*B, *S]`, and the count of all values that were left out.
+    """Adds the usable values of `x` `[*B, *S]` to `moments`, and counts the others in `dropped`.
 
-    Where even those would overflow the sum of squares, the whole batch is left out.
+    If the usable values together would overflow an element's sum of squares, all of that element's are left out.
     """
     axes = x.ndim - dropped.high.ndim
     batch = Moments.of(x, axes, split_usable(x, mask)[0], axis_name)

@@ -227,9 +227,11 @@ class DecayParameter(CountedParameter, leaves=("value", "exp", "min_value", "max
 
 @compiled
 def _count(state: ParameterState, cells: Cells) -> ParameterState:
-    # XLA would turn the scatters of a lone visit into slices, and then copy the table for each.
+    # XLA turns a scatter of one index into a slice update, and then copies the whole table for it. The padding adds a
+    # visit outside the table, so that there are always at least two.
     cells = cells.padded()
-    # The low word has room to add up duplicates exactly; adding 0 then carries them into the high one.
+    # Visits are added to the `low` part of each count, which is small enough to add up duplicates exactly.
+    # `add(0)` then carries them into the `high` part.
     visits = Sum(state.visits.high, cells.count(state.visits.low))
     return ParameterState(cells.set(visits, cells.get(visits).add(0)))
 

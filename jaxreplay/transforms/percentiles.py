@@ -17,7 +17,7 @@ from jaxreplay.transforms.moments import Sum, as_counts, split_usable
 class PercentileScaleState(Node):
     """The state of a `PercentileScale`."""
 
-    percentiles: jax.Array  # [2], the averages of the low and the high one
+    percentiles: jax.Array  # [2], the running averages of the low and the high percentile
     dropped: Sum  # []
 
 

@@ -55,7 +55,7 @@ class Box(Settings, leaves=("low", "high")):
         return hash(self._key())
 
     def _key(self) -> tuple[Any, ...]:
-        # Adding 0 turns -0.0 into 0.0.
+        # Adding 0 turns -0.0 into 0.0, so that equal bounds have equal bytes.
         bounds = (np.asarray(bound) + self.dtype.type(0) for bound in (self.low, self.high))
         return (self.shape, self.dtype, *(bound.tobytes() for bound in bounds))
 
@@ -84,7 +84,7 @@ class Box(Settings, leaves=("low", "high")):
         start, end = jnp.where(has_low, low, 0), jnp.where(has_high, high, 0)
         uniform_key, normal_key = jax.random.split(key)
         uniform = jax.random.uniform(uniform_key, self.shape, dtype)
-        # Not low + u * (high - low), which overflows for bounds at the dtype's limits.
+        # The usual low + u * (high - low) would overflow for bounds at the dtype's limits.
         between = (1 - uniform) * start + uniform * end
         exponential = -jnp.log1p(-uniform)
         below = jnp.where(has_high, end - exponential, jax.random.normal(normal_key, self.shape, dtype))
@@ -178,7 +178,7 @@ def _as_bound(name: str, bound: Any, shape: Shape, dtype: DType) -> Any:
 def _contains(space: Box | Discrete, x: Any, low: Any, high: Any) -> jax.Array:
     x, fits = as_array("x", x), True
     if jnp.issubdtype(x.dtype, jnp.integer) and jnp.issubdtype(space.dtype, jnp.integer):
-        # An integer that the dtype cannot hold is outside, wherever the cast wraps it to.
+        # An integer that the dtype cannot hold is outside the space, even if the cast wraps it to a value inside.
         given, x = x, x.astype(space.dtype)
         fits = (x.astype(given.dtype) == given) & ((x < 0) == (given < 0))
     x = jnp.asarray(validate_array("x", x, space.shape, space.dtype))

@@ -16,7 +16,7 @@ class StandardizationState(Node):
     """The state of a `RunningStandardization`, `StandardNormalizer` or `MinMaxNormalizer`."""
 
     moments: PyTree  # the example's structure, with Moments for each leaf
-    dropped: PyTree  # likewise, with a Sum [*S]
+    dropped: PyTree  # the same structure, with a Sum [*S] of the values that were left out
 
 
 class Standardizer(Settings, leaves=("min_rate", "prior_count")):

@@ -27,7 +27,7 @@ def as_shape(shape: int | Sequence[int]) -> Shape:
 
 
 class Cells(Node):
-    """Visits to a table's cells. One outside the table, possible only under a trace, is left out."""
+    """The cells of a table that some visits name. A traced index may lie outside the table, and is then left out."""
 
     index: tuple[jax.Array, ...]  # for each axis, [] or [*V]
     table_shape: Shape = static()
@@ -68,12 +68,12 @@ class Cells(Node):
         return Cells(tuple(jnp.pad(part, (1, 0), constant_values=-1) for part in parts), self.table_shape)
 
     def get(self, tables: PyTree) -> PyTree:
-        """Outside the table, any cell."""
+        """Reads the visited cells. A visit outside the table reads an arbitrary cell."""
         nearest = tuple(jnp.minimum(i, size - 1) for i, size in zip(self._safe_index, self.table_shape, strict=True))
         return jax.tree.map(lambda table: table[nearest], tables)
 
     def set(self, tables: PyTree, values: PyTree) -> PyTree:
-        """Visits to one cell must bring equal values, as the order of their writes is undefined."""
+        """Writes the visited cells. Visits to one cell must bring equal values, as the order of writes is undefined."""
         return jax.tree.map(lambda table, new: scatter(table, self._safe_index, new), tables, values)
 
     def count(self, table: jax.Array) -> jax.Array:

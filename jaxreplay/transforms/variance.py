@@ -23,7 +23,9 @@ class VarianceParameterState(Node):
     """The state of a `VarianceParameter`."""
 
     visits: Sum  # [*shape]
-    targets: Any  # the mean and squared deviations of all, two Sums [*shape], or the latest [*shape, window]
+    # With a window, these are the latest targets, [*shape, window]. Without one, they are two Sums [*shape]: the mean
+    # of all targets, and their squared deviations.
+    targets: Any
     weight: jax.Array  # [*shape], the share of the targets' variance that is in the learned estimate
     latest: jax.Array  # [*shape], the last value, before clipping
     dropped: Sum  # [*shape]
@@ -149,8 +151,8 @@ class VarianceParameter(TableParameter, leaves=("value", "min_value", "tol")):
         def cell_at(i: Any) -> Any:
             return jax.tree.map(lambda part: part[i], cells)
 
-        # A visit depends on the earlier ones to its cell, so they take turns. Each trip writes one cell
-        # and then reads the next trip's, because XLA copies a table that is read before it is written.
+        # A visit depends on the earlier ones to its cell, so a loop takes them one at a time. Each trip writes its
+        # cell first and then reads the next trip's cell, because XLA copies a table that is read before it is written.
         def visit(i: jax.Array, carry: Any) -> Any:
             table, cell = carry
             table = cell_at(i).set(table, cast._visit(cell, *(x[i] for x in inputs)))
