@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxreplay.base.numerics import float_dtype
 from jaxreplay.base.settings import check_axis, check_count, check_number, is_concrete
+from jaxreplay.base.sharding import is_split
 from jaxreplay.base.types import DType, Shape
 from jaxreplay.base.validation import as_array, validate_array, validate_flags
 
@@ -44,8 +45,10 @@ def check_arguments(arguments: dict[str, Any], axis: int | None) -> dict[str, An
         match name:
             case "truncated" | "mask" | "skip" | "horizon" if value is None:
                 pass
+            case "terminated" | "done" if value is None:
+                fields["terminated"] = _never(data["rewards"], flags)
             case "terminated" | "done":
-                fields["terminated"] = np.zeros(flags, bool) if value is None else validate_flags(name, value, flags)
+                fields["terminated"] = validate_flags(name, value, flags)
             case "truncated" | "mask" | "skip":
                 fields[name] = validate_flags(name, value, flags)
             case "n" | "horizon":
@@ -100,6 +103,13 @@ def _flag_shape(arguments: dict[str, Any], rewards: Shape, axis: int | None) -> 
             )
         return shape
     return rewards
+
+
+def _never(rewards: Any, shape: Shape) -> Any:
+    """Flags that are all false. On a mesh's `Explicit` axes, JAX requires them to be sharded as the rewards are."""
+    if not is_split(rewards):
+        return np.zeros(shape, bool)
+    return jnp.zeros_like(rewards, bool).any(tuple(range(len(shape), rewards.ndim)))
 
 
 def _remedy_for_values(values: Shape, rewards: Shape) -> str:

@@ -170,6 +170,16 @@ def test_without_terminated_another_argument_may_lack_the_trailing_axes(given):
     assert jax.eval_shape(targets, np.ones((3, 2))).shape == (3, 2)
 
 
+def test_none_takes_the_explicit_sharding_of_the_rewards():
+    def targets(x):
+        return jxr.n_step_returns(x, x, terminated=None, truncated=None, gamma=0.5, n=2, time_axis=0)
+
+    mesh = jax.make_mesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Explicit,))
+    ones = jax.device_put(np.ones((2, 4)), jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(None, "d")))
+    with jax.set_mesh(mesh):
+        assert np.asarray(jax.jit(targets)(ones)).tolist() == [[1.75] * 4, [1.5] * 4]
+
+
 def test_a_chance_of_ending_belongs_in_gamma():
     def targets(terminated, gamma=1.0):
         return jxr.lambda_returns(np.ones(3), np.full(3, 10), terminated=terminated, truncated=None, gamma=gamma, lam=1)
