@@ -26,7 +26,7 @@ class Declared:
     shape: Shape
     dtype: DType
     read: Callable[[], NDArray[Any]]
-    unwritten: int = 0  # how many of its bytes the file does not hold
+    unwritten: int = 0  # how many of a large array's bytes the file does not hold
 
     @property
     def nbytes(self) -> int:
@@ -68,14 +68,15 @@ def in_hdf5(name: str, group: Any, key: str) -> Declared:
 
 def of_hdf5(array: Any) -> Declared:
     """What an h5py `Dataset` declares."""
+    declared = Declared(array.shape, array.dtype, lambda: array[...])
+    # A small array is not worth the questions below, and a virtual or external one has its data in other files.
+    if declared.nbytes <= _MOST_UNWRITTEN or array.is_virtual or array.external:
+        return declared
     if array.chunks is None:
         written = array.id.get_storage_size()
     else:
         written = array.id.get_num_chunks() * math.prod(array.chunks) * array.dtype.itemsize
-    unwritten = max(math.prod(array.shape) * array.dtype.itemsize - written, 0)
-    if unwritten and (array.is_virtual or array.external):
-        unwritten = 0  # its data lies in other files
-    return Declared(array.shape, array.dtype, lambda: array[...], unwritten)
+    return dataclasses.replace(declared, unwritten=max(declared.nbytes - written, 0))
 
 
 def in_npz(name: str, archive: zipfile.ZipFile, member: str) -> Declared:

@@ -226,6 +226,14 @@ def test_flags_that_were_never_written_are_false(hdf5, rows):
     assert [row[2] for row in rows(load_d4rl(path))].count("truncated") == 3
 
 
+def test_a_large_array_that_was_written_is_read_however_well_it_compresses(hdf5):
+    path = hdf5(actions=None)
+    with h5py.File(path, "a") as file:
+        file.create_dataset("actions", data=np.zeros((7, 10**7), np.uint8), compression="lzf")
+    assert path.stat().st_size < 10**7
+    assert load_d4rl(path).action.shape == (7, 10**7)
+
+
 def test_a_small_npz_file_is_refused_from_the_shapes_that_it_declares(npz, peak_bytes):
     path = npz(observations=np.zeros(5_000_000, np.uint8))
     assert peak_bytes(lambda: assert_refused(load_ogbench, path, "observations: expected 6 rows"))[1] < 10**6

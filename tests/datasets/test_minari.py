@@ -173,7 +173,7 @@ def test_a_dataset_loads_from_its_folder(root, monkeypatch, assert_same):
         (lambda text: text.replace('"total_episodes": 1', '"total_episodes": 1000000000000'), "more than the folder"),
         (lambda text: text.replace('"total_episodes": 1', '"total_episodes": 2'), "episode_1: .*KeyError"),
         (lambda text: text.replace("minari_version", "version"), "KeyError: 'minari_version'"),
-        (lambda text: text.replace("Discrete", "Discreet"), "Discreet"),
+        (lambda text: text.replace("Discrete", "Discreet"), "metadata.json: it cannot be read"),
     ],
 )
 def test_bad_metadata_is_refused_with_its_path(root, damage, cause):
