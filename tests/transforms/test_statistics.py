@@ -46,12 +46,7 @@ def one_by_one(subject, mask):
     return read(subject, state)
 
 
-def test_a_batch_equals_its_rows_in_order(subject):
-    state = subject.update(subject.init(rows((0, 0))), BATCH)
-    assert_close(read(subject, state), one_by_one(subject, np.ones_like(MASK)))
-
-
-def test_masked_rows_have_no_effect_whatever_they_hold(subject):
+def test_a_batch_equals_its_unmasked_rows_in_order_whatever_the_others_hold(subject):
     state = subject.update(subject.init(rows((0, 0))), SPOILED, mask=MASK)
     assert_close(read(subject, state), one_by_one(subject, MASK))
 
