@@ -5,6 +5,7 @@ Public are the names in `__all__`: here, in `jaxreplay.datasets` and `jaxreplay.
 transform's state.
 """
 
+from jaxreplay import released
 from jaxreplay.base.step import Transition
 from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.buffers.episode import EpisodeBatch, EpisodeBuffer, StepBatch
@@ -18,13 +19,13 @@ from jaxreplay.buffers.rollout import RolloutBuffer
 from jaxreplay.buffers.sequence import SequenceBatch, SequenceBuffer
 from jaxreplay.buffers.transition import TransitionBatch, TransitionBuffer
 from jaxreplay.checkpoint.files import save_object
-from jaxreplay.checkpoint.saving import load, save
+from jaxreplay.checkpoint.loading import load
+from jaxreplay.checkpoint.saving import save
 from jaxreplay.envs.auto_reset import AutoReset, AutoResetState
 from jaxreplay.host.stateful import Stateful
 from jaxreplay.inspection.in_place import check_in_place
 from jaxreplay.reading.around import Extent
 from jaxreplay.reading.windows import Window
-from jaxreplay.released import pickles
 from jaxreplay.returns.advantages import Estimate, gae, monte_carlo_advantage, td_advantage, vtrace
 from jaxreplay.returns.groups import group_advantages, sequence_priorities
 from jaxreplay.returns.rescaling import signed_hyperbolic, signed_parabolic, symexp, symlog
@@ -66,7 +67,7 @@ from jaxreplay.transforms.variance import VarianceParameter, VarianceParameterSt
 
 __version__ = "0.2.0"
 
-pickles.install()
+released.install()
 
 __all__ = [
     "AutoReset",

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jxr
-from jaxreplay.checkpoint import arrays
+from jaxreplay.checkpoint import orbax_io
 from tests.buffers.support import bits
 
 AXIS, D = "devices", 4
@@ -144,7 +144,7 @@ def join(address, rank):
 if __name__ == "__main__":
     join(sys.argv[1], int(sys.argv[2]))
     check_weights(jxr.Prioritized(), make_mesh(AxisType.Auto))
-    arrays.LEAST_PART_BYTES, arrays.PARTS = 1, 2
+    orbax_io.LEAST_PART_BYTES, orbax_io.PARTS = 1, 2
     states, _ = check_resume(make_mesh(AxisType.Explicit), sys.argv[3])
     assert "size=?" in repr(states)
     check_local_leaves(sys.argv[3])

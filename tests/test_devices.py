@@ -15,7 +15,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxreplay as jxr
-from jaxreplay.checkpoint import arrays, directory
+from jaxreplay.checkpoint import directory, orbax_io
 from tests.buffers.support import EXAMPLE, assert_same, bits, steps
 from tests.checkpoint import histories
 from tests.devices import (
@@ -183,8 +183,8 @@ def test_a_sharded_step_is_in_place(sampler):
 )
 def test_sharded_states_continue_from_a_checkpoint(axis_type, in_pieces, tmp_path, monkeypatch):
     if in_pieces:
-        monkeypatch.setattr(arrays, "LEAST_PART_BYTES", 1)
-        monkeypatch.setattr(arrays, "PARTS", 2)
+        monkeypatch.setattr(orbax_io, "LEAST_PART_BYTES", 1)
+        monkeypatch.setattr(orbax_io, "PARTS", 2)
     check_resume(make_mesh(axis_type), tmp_path)
     pieces = directory.read_manifest(tmp_path)["leaves"]["[0].data"]["array"]["pieces"]
     assert (len(pieces) > 1) == in_pieces

@@ -26,12 +26,12 @@ MAY_IMPORT["reading"] = ["items", "returns", "storage"]
 MAY_IMPORT["states"] = ["items", "samplers", "storage"]
 MAY_IMPORT["writing"] = ["reading", "samplers", "states", "storage"]
 MAY_IMPORT["buffers"] = ["items", "reading", "samplers", "states", "storage", "writing"]
-MAY_IMPORT["checkpoint"] = ["states", "storage", "transforms"]
+MAY_IMPORT["checkpoint"] = ["states", "storage"]
 MAY_IMPORT["transfer"] = ["buffers", "items", "reading", "samplers", "states", "storage", "writing"]
 MAY_IMPORT["datasets"] = ["buffers", "interop", "states", "storage", "transfer"]
 MAY_IMPORT["inspection"] = ["states"]
 MAY_IMPORT["host"] = ["buffers", "checkpoint", "reading", "states", "storage", "writing"]
-MAY_IMPORT["released"] = ["buffers", "checkpoint", "samplers", "states"]
+MAY_IMPORT["released"] = ["buffers", "checkpoint", "samplers", "states", "storage", "transforms"]
 MAY_IMPORT |= {"interop": ["envs", "transforms"], "plot": ["__init__"]}
 PARTS = sorted({path.stem for path in SOURCE.glob("[a-z]*")} - {"py"})
 

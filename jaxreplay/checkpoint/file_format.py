@@ -1,8 +1,9 @@
-"""What a manifest says of each buffer's state. `docs/checkpoints.md` describes the format.
+"""How a manifest names a pytree's parts and describes a buffer's state. `docs/checkpoints.md` has the whole format.
 
-To change a name or its meaning, here or in a state's records, is to make a new version.
+A change to a name or its meaning, here or in a state's records, needs a new `VERSION`.
 """
 
+import collections
 from typing import Any
 
 import jax
@@ -17,8 +18,34 @@ VERSION = 2
 Json = dict[str, Any]
 
 
+def is_state(node: object) -> bool:
+    return isinstance(node, State)
+
+
+def named_parts(tree: PyTree) -> dict[str, PyTree]:
+    """Each leaf by its path. A buffer's state counts as one leaf."""
+    parts = jax.tree_util.tree_leaves_with_path(tree, is_leaf=is_state)
+    named = {jax.tree_util.keystr(path): part for path, part in parts}
+    if len(named) < len(parts):
+        twice = collections.Counter(jax.tree_util.keystr(path) for path, _ in parts).most_common(1)[0][0]
+        raise ValueError(
+            f"Several leaves have the path {twice}, by which a checkpoint finds one. Give them distinct keys."
+        )
+    return named
+
+
+def owners(manifest: Json) -> dict[str, str]:
+    """For each saved array that belongs to a buffer's state, the path of that state."""
+    return {name: path for path in manifest["states"] for name in manifest["leaves"] if name.startswith(path + ".")}
+
+
+def plans(manifest: Json) -> dict[str, Json]:
+    """For each saved array, its shape and dtype and where its pieces are."""
+    return {name: entry["array"] for name, entry in manifest["leaves"].items() if "array" in entry}
+
+
 def describe_state(state: State) -> Json:
-    """A state's settings, and what it stores."""
+    """A state's settings, and the structure, shapes and dtypes of one step of its data."""
     spec = state.store.spec()
     settings = {name: np.asarray(value).item() for name, value in state.settings}
     for where, leaf in jax.tree_util.tree_leaves_with_path(spec):

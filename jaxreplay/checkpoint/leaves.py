@@ -11,15 +11,16 @@ from jaxreplay.base.node import is_donated
 from jaxreplay.base.settings import is_concrete
 from jaxreplay.base.types import DType
 from jaxreplay.base.validation import refuse_masked
-from jaxreplay.checkpoint.arrays import Spans, is_on_host, placement
+from jaxreplay.checkpoint.destinations import is_on_host, placement
 from jaxreplay.checkpoint.file_format import Json
+from jaxreplay.checkpoint.orbax_io import Spans
 from jaxreplay.storage.bits import is_key
 
 _PLAIN = (bool, int, float, str)  # kept in the manifest
 
 
 def entry_for(leaf: Any) -> tuple[Json, Any]:
-    """The entry, and the array if there is one."""
+    """The leaf's entry in the manifest, and the array to store for it. A Python scalar needs no array."""
     if type(leaf) in _PLAIN:
         return {"value": leaf}, None
     entry = {"type": type_of(leaf), "weak": getattr(leaf, "weak_type", False)}
@@ -62,7 +63,7 @@ def restore(entry: Json, array: Any, target: Any) -> Any:
 
 
 def type_of(leaf: Any) -> str:
-    """A Python scalar and a JAX scalar stand for each other, since `jit` turns one into the other."""
+    """Such as `float32[2, 3]`. A Python number has the type of the JAX scalar into which `jit` would turn it."""
     if type(leaf) in (bool, int, float):
         return f"{jax.dtypes.canonicalize_dtype(type(leaf))}[]"
     return f"{leaf.dtype}{list(leaf.shape)}" if hasattr(leaf, "dtype") else type(leaf).__name__
@@ -74,7 +75,7 @@ def _is_portable(dtype: DType) -> bool:
 
 
 def _storable(array: Any) -> Any:
-    """Orbax knows few of the types of 8 bits or less, so all but NumPy's own go as a byte of bits each."""
+    """Orbax knows few of the types of 8 bits or less, so each element of one that NumPy lacks is stored as a byte."""
     dtype = array.dtype
     if not dtype.isnative:
         return array.astype(dtype.newbyteorder("="))

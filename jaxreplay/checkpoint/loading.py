@@ -1,66 +1,124 @@
-"""Reading the arrays of a checkpoint that matches `like`, and making its states of them."""
+"""Loading a checkpoint: compare it with `like`, verify its files, read its arrays, and make its states of them."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 import jax
 import numpy as np
 
+from jaxreplay.base.node import is_donated
+from jaxreplay.base.paths import PathLike
 from jaxreplay.base.types import PyTree
-from jaxreplay.checkpoint import arrays, contents, format_1, leaves, matching
-from jaxreplay.checkpoint.arrangement import STACKED, arrangement_of
+from jaxreplay.checkpoint import directory, file_format, leaves, matching, orbax_io, state_as_arrays
+from jaxreplay.checkpoint.batch_axes import batch_axes_of
+from jaxreplay.checkpoint.destinations import in_host_memory, placed, placement, stand_in
 from jaxreplay.checkpoint.file_format import Json
 from jaxreplay.states.buffer_states import State
 
+Like = TypeVar("Like")
+Parts = dict[str, PyTree]  # a pytree's leaves and whole buffer states, by their paths
 
-class _Wanted:
-    """One state of `like`, and where the arrays go from which it is made."""
+# By version, the `load_opened` of each earlier format. `jaxreplay.released` fills this in.
+EARLIER_FORMATS: dict[int, Callable[[PathLike, Json, PyTree], PyTree]] = {}
 
-    def __init__(self, path: str, like: State, manifest: Json) -> None:
-        self.path, self.like, self.arrangement = path, like, arrangement_of(f"like{path}", like)
-        self.stacked: State = jax.tree.map(self.arrangement.stack_like, like)
-        self.sharding = contents.sharding_for(self.stacked)
-        self.columns = {path + name: leaf for name, leaf in contents.arrays_of_columns(self.stacked).items()}
-        # Format 1 holds a batch as it was arranged. That is stacked on the host, where it costs no copy.
-        self.restacks = manifest["version"] == 1 and self.arrangement != STACKED
-        matching.check_batch(path, manifest["leaves"], like if self.restacks else self.stacked)
 
-    def target(self, name: str, plan: arrays.Plan) -> PyTree:
-        if self.restacks or contents.in_host_memory(self.columns.get(name)):
+def load(path: PathLike, like: Like) -> Like:
+    """Loads what [`save`][jaxreplay.save] wrote. The example there shows both.
+
+    Args:
+        path: The checkpoint's folder.
+        like: A pytree with the structure, shapes and dtypes of the saved one. Pass it abstract, from `jax.eval_shape`,
+            and no second state is ever allocated. An abstract or donated one has no `alpha` and `epsilon` to compare,
+            so a prioritized state comes back with the saved ones, and a jitted loop goes on with those whatever its
+            sampler has. One eager call, such as `buffer.size(state)`, raises if they differ.
+
+    Returns:
+        The saved values, in the structure, shapes, dtypes and shardings of `like`.
+
+    Raises:
+        FileNotFoundError: If there is no finished checkpoint at `path`.
+        ValueError: If a setting, structure, shape or dtype differs, as nothing is cast or padded; if a file is damaged;
+            or if the format is newer than this library.
+    """
+    with directory.opened(path) as manifest:
+        return load_opened(path, manifest, like)
+
+
+def load_opened(path: PathLike, manifest: Json, like: Like) -> Like:
+    """`load`, for a caller that has the manifest from `directory.opened`."""
+    like = jax.tree.map(lambda leaf: stand_in(leaf, leaf.shape, placement(leaf)) if is_donated(leaf) else leaf, like)
+    with jax.debug_nans(False), jax.debug_infs(False):  # a NaN that is only copied is no fault to report
+        if manifest["version"] in EARLIER_FORMATS:
+            earlier: Like = EARLIER_FORMATS[manifest["version"]](path, manifest, like)
+            return earlier
+        return check_and_read(path, manifest, like, _read_parts)
+
+
+def check_and_read(path: PathLike, manifest: Json, like: Like, read: Callable[[Path, Json, Parts], Parts]) -> Like:
+    """Makes the checks that every format needs, around the function that reads one format."""
+    parts = file_format.named_parts(like)
+    matching.check(manifest, parts)
+    loaded = read(directory.verified_arrays(path, manifest), manifest, parts)
+    for name in manifest["states"]:
+        matching.check_exponents(name, loaded[name], parts[name])
+    structure = jax.tree.structure(like, is_leaf=file_format.is_state)
+    result: Like = jax.tree.unflatten(structure, [loaded[name] for name in parts])
+    return result
+
+
+class WantedState:
+    """One buffer's state in `like`, and where the arrays go from which it is made."""
+
+    def __init__(self, path: str, like: State) -> None:
+        self.path, self.like, self.batch_axes = path, like, batch_axes_of(f"like{path}", like)
+        self.stacked: State = jax.tree.map(self.batch_axes.stack_like, like)
+        self.sharding = state_as_arrays.sharding_for(self.stacked)
+        self.columns = {path + name: leaf for name, leaf in state_as_arrays.arrays_of_columns(self.stacked).items()}
+
+    def target(self, name: str, plan: Json) -> PyTree:
+        """What stands for one saved array of this state, as a leaf of `like` does for any other."""
+        if in_host_memory(self.columns.get(name)):
             return np.zeros((), plan["dtype"])
         return jax.ShapeDtypeStruct(plan["shape"], plan["dtype"], sharding=self.sharding)
 
-    def restacked(self, array: PyTree) -> PyTree:
-        stacked = self.arrangement.stack(array) if self.restacks else array
-        return jax.device_put(stacked, self.sharding) if self.restacks and self.sharding else stacked
+    def pop_arrays(self, loaded: Parts, owners: dict[str, str]) -> Parts:
+        """Takes this state's arrays out of `loaded`, and names them without the state's path."""
+        names = [name for name in loaded if owners.get(name) == self.path]
+        return {name.removeprefix(self.path): loaded.pop(name) for name in names}
 
-    def placed(self, state: State) -> State:
-        unstack = self.arrangement.unstack
-        result: State = jax.tree.map(lambda leaf, like: contents.placed(unstack(leaf, like), like), state, self.like)
+    def placed(self, stacked: State) -> State:
+        """The loaded state with its batch axes, and on its devices, as in `like`."""
+        unstack = self.batch_axes.unstack
+        result: State = jax.tree.map(lambda leaf, like: placed(unstack(leaf, like), like), stacked, self.like)
         return result
 
 
-def read(manifest: Json, owners: dict[str, str], like: dict[str, PyTree], folder: Path) -> dict[str, PyTree]:
-    """Each part of `like` by its name. `owners` has the path of the state for each saved array that belongs to one."""
-    saved, is_format_1 = manifest["leaves"], manifest["version"] == 1
-    states = {path: _Wanted(path, like[path], manifest) for path in manifest["states"]}
-    plans = {name: entry["array"] for name, entry in saved.items() if "array" in entry}
-    # Where a column's rows go depends on the records, so columns come second.
-    later = {} if is_format_1 else {name: plans.pop(name) for state in states.values() for name in state.columns}
+def read_leaves(folder: Path, manifest: Json, targets: Parts) -> Parts:
+    """Reads whole each saved leaf that has a target, as the kind of leaf that the target is."""
+    entries = {name: entry for name, entry in manifest["leaves"].items() if name in targets}
+    plans = {name: entry["array"] for name, entry in entries.items() if "array" in entry}
+    arrays = orbax_io.read(plans, targets, folder)
+    return {name: leaves.restore(entry, arrays.pop(name, None), targets[name]) for name, entry in entries.items()}
 
-    targets = like | {name: states[owners[name]].target(name, plans[name]) for name in owners.keys() & plans.keys()}
-    whole = arrays.read(plans, targets, folder)
-    loaded = {n: leaves.restore(saved[n], whole.pop(n, None), targets[n]) for n in saved if n not in later}
 
-    def take_arrays(state: _Wanted) -> dict[str, PyTree]:
-        names = [name for name in loaded if owners.get(name) == state.path]
-        return {name.removeprefix(state.path): state.restacked(loaded.pop(name)) for name in names}
+def _read_parts(folder: Path, manifest: Json, like: Parts) -> Parts:
+    owners, plans = file_format.owners(manifest), file_format.plans(manifest)
+    states = {path: WantedState(path, like[path]) for path in manifest["states"]}
+    for path, state in states.items():
+        matching.check_batch(path, manifest["leaves"], state.stacked)
+    columns = {name: plans[name] for state in states.values() for name in state.columns}
 
-    if is_format_1:
-        made = {path: format_1.migrate(state.stacked, take_arrays(state)) for path, state in states.items()}
-    else:
-        builders = {path: contents.Builder(state.stacked, take_arrays(state)) for path, state in states.items()}
-        for name, start, rows in arrays.read_pieces(later, {n: states[owners[n]].sharding for n in later}, folder):
-            builders[owners[name]].write(name.removeprefix(owners[name]), start, rows)
-            del rows  # before the next part is read
-        made = {path: builder.finish() for path, builder in builders.items()}
-    return loaded | {path: states[path].placed(state) for path, state in made.items()}
+    # First come the ordinary leaves and the states' records, since the records say where each row of data belongs.
+    records = {name: states[path].target(name, plans[name]) for name, path in owners.items() if name not in columns}
+    loaded = read_leaves(folder, manifest, like | records)
+    builders = {
+        path: state_as_arrays.Builder(state.stacked, state.pop_arrays(loaded, owners)) for path, state in states.items()
+    }
+
+    # Then the user's data is written into the new stores, a span of rows at a time.
+    shardings = {name: states[owners[name]].sharding for name in columns}
+    for name, start, rows in orbax_io.read_pieces(columns, shardings, folder):
+        builders[owners[name]].write(name.removeprefix(owners[name]), start, rows)
+        del rows  # before the next part is read
+    return loaded | {path: states[path].placed(builder.finish()) for path, builder in builders.items()}

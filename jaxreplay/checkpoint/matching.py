@@ -10,15 +10,15 @@ import numpy as np
 
 from jaxreplay.base.settings import is_concrete
 from jaxreplay.base.types import PyTree
-from jaxreplay.checkpoint.file_format import Json, describe_state
+from jaxreplay.checkpoint.file_format import Json, describe_state, owners
 from jaxreplay.checkpoint.leaves import type_of
 from jaxreplay.states.buffer_states import State
 from jaxreplay.states.compatibility import instead_of
 
 
-def check(manifest: Json, in_states: Collection[str], like: dict[str, PyTree]) -> None:
-    """Compares the parts of `like` with the saved ones. `in_states` names the saved arrays that belong to states."""
-    states, saved = manifest["states"], manifest["leaves"]
+def check(manifest: Json, like: dict[str, PyTree]) -> None:
+    """Compares the parts of `like` with the saved ones."""
+    states, saved, in_states = manifest["states"], manifest["leaves"], owners(manifest)
     _check_names(dict.fromkeys([*states, *(name for name in saved if name not in in_states)]), like)
     for name, part in like.items():
         if (name in states) != isinstance(part, State):
@@ -38,7 +38,7 @@ def check_batch(path: str, saved: Json, like: State) -> None:
 
 
 def check_exponents(name: str, loaded: State, like: State) -> None:
-    """These are leaves, so only a concrete `like` has any to compare."""
+    """Compares `alpha` and `epsilon`. They are leaves of the state, so an abstract `like` has no values to compare."""
     for field in ("alpha", "epsilon"):
         theirs, ours = (getattr(getattr(state, "sampler", None), field, None) for state in (loaded, like))
         if theirs is not None and ours is not None and is_concrete(ours) and not jnp.array_equal(theirs, ours):

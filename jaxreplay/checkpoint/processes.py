@@ -38,9 +38,10 @@ def require_alike(parts: dict[str, PyTree]) -> None:
 
 
 def _agree(trees: list[PyTree]) -> Any:
+    """For each pytree, whether all processes have the same."""
     from jax.experimental import multihost_utils
 
-    digests = np.array([_digest(tree) for tree in [*trees, None]])  # with None, it is never empty
+    digests = np.array([_digest(tree) for tree in [*trees, None]])  # the extra one keeps the array from being empty
     gathered = multihost_utils.process_allgather(digests)
     return (gathered == gathered[0]).all((0, 2))[:-1]
 

@@ -1,22 +1,15 @@
-"""Saving and loading any pytree that holds our states, and checking that it is what the caller expects."""
+"""Saving any pytree that holds our states."""
 
-import collections
-import contextlib
 import functools
-from collections.abc import Iterator
-from typing import TypeVar
 
 import jax
 
-from jaxreplay.base.node import is_donated
 from jaxreplay.base.paths import PathLike
 from jaxreplay.base.types import PyTree
-from jaxreplay.checkpoint import arrays, contents, directory, format_1_transforms, leaves, loading, matching, processes
-from jaxreplay.checkpoint.arrangement import arrangement_of
-from jaxreplay.checkpoint.file_format import Json, describe_state
+from jaxreplay.checkpoint import directory, leaves, orbax_io, processes, state_as_arrays
+from jaxreplay.checkpoint.batch_axes import batch_axes_of
+from jaxreplay.checkpoint.file_format import Json, describe_state, named_parts
 from jaxreplay.states.buffer_states import State
-
-Like = TypeVar("Like")
 
 
 def save(path: PathLike, tree: PyTree) -> None:
@@ -47,41 +40,9 @@ def save(path: PathLike, tree: PyTree) -> None:
     save_with_notes(path, tree, {})
 
 
-def load(path: PathLike, like: Like) -> Like:
-    """Loads what [`save`][jaxreplay.save] wrote. The example there shows both.
-
-    Args:
-        path: The checkpoint's folder.
-        like: A pytree with the structure, shapes and dtypes of the saved one. Pass it abstract, from `jax.eval_shape`,
-            and no second state is ever allocated. An abstract or donated one has no `alpha` and `epsilon` to compare,
-            so a prioritized state comes back with the saved ones, and a jitted loop goes on with those whatever its
-            sampler has. One eager call, such as `buffer.size(state)`, raises if they differ.
-
-    Returns:
-        The saved values, in the structure, shapes, dtypes and shardings of `like`.
-
-    Raises:
-        FileNotFoundError: If there is no finished checkpoint at `path`.
-        ValueError: If a setting, structure, shape or dtype differs, as nothing is cast or padded; if a file is damaged;
-            or if the format is newer than this library.
-    """
-    with directory.opened(path) as manifest:
-        return load_opened(path, manifest, like)
-
-
-def load_opened(path: PathLike, manifest: Json, like: Like) -> Like:
-    like = jax.tree.map(lambda x: arrays.stand_in(x, x.shape, arrays.placement(x)) if is_donated(x) else x, like)
-    if manifest["version"] > 1:
-        return _load(path, manifest, like)
-    loaded = _load(path, manifest, format_1_transforms.as_saved(like, manifest))
-    with _copying():
-        result: Like = format_1_transforms.migrate(like, loaded)
-    return result
-
-
 def save_with_notes(path: PathLike, tree: PyTree, notes: Json) -> None:
-    with _copying():
-        parts = _named_parts(tree)
+    with jax.debug_nans(False), jax.debug_infs(False):  # a NaN that is only copied is no fault to report
+        parts = named_parts(tree)
         for name, part in parts.items():
             for leaf in jax.tree.leaves(part):
                 leaves.check_savable(name, leaf)
@@ -92,58 +53,21 @@ def save_with_notes(path: PathLike, tree: PyTree, notes: Json) -> None:
             entries[name], array = leaves.entry_for(leaf)
             if array is not None:
                 stored[name] = array
-        plans = arrays.plan(stored)
+        plans = orbax_io.plan(stored)
         for name, plan in plans.items():
             entries[name]["array"] = plan
         manifest = {"states": states, "leaves": entries, "notes": notes}
-        directory.commit(path, manifest, functools.partial(arrays.write, stored, plans))
-
-
-def _load(path: PathLike, manifest: Json, like: Like) -> Like:
-    parts = _named_parts(like)
-    owners = {
-        name: owner for owner in manifest["states"] for name in manifest["leaves"] if name.startswith(owner + ".")
-    }
-    matching.check(manifest, owners, parts)
-    with _copying():
-        loaded = loading.read(manifest, owners, parts, directory.verified_arrays(path, manifest))
-    for name in manifest["states"]:
-        matching.check_exponents(name, loaded[name], parts[name])
-    result: Like = jax.tree.unflatten(jax.tree.structure(like, is_leaf=_is_state), [loaded[name] for name in parts])
-    return result
+        directory.commit(path, manifest, functools.partial(orbax_io.write, stored, plans))
 
 
 def _flattened(parts: dict[str, PyTree]) -> tuple[Json, dict[str, PyTree]]:
-    """What the manifest says of each state, and every leaf by name, a state's content in the place of its own."""
+    """What the manifest says of each state, and every leaf by name, with each state replaced by its arrays."""
     states: Json = {}
     flat: dict[str, PyTree] = {}
     for name, part in parts.items():
         if isinstance(part, State):
-            states[name], stacked = describe_state(part), jax.tree.map(arrangement_of(f"tree{name}", part).stack, part)
-            flat |= {name + inner: array for inner, array in contents.content_of(stacked).items()}
+            states[name], stacked = describe_state(part), jax.tree.map(batch_axes_of(f"tree{name}", part).stack, part)
+            flat |= {name + inner: array for inner, array in state_as_arrays.arrays_of(stacked).items()}
         else:
             flat[name] = part
     return states, flat
-
-
-@contextlib.contextmanager
-def _copying() -> Iterator[None]:
-    """A NaN or infinity that is only moved is no fault for JAX's debugging to report."""
-    with jax.debug_nans(False), jax.debug_infs(False):
-        yield
-
-
-def _named_parts(tree: PyTree) -> dict[str, PyTree]:
-    """Each leaf by its path. A buffer's state is one leaf."""
-    parts = jax.tree_util.tree_leaves_with_path(tree, is_leaf=_is_state)
-    named = {jax.tree_util.keystr(path): part for path, part in parts}
-    if len(named) < len(parts):
-        twice = collections.Counter(jax.tree_util.keystr(path) for path, _ in parts).most_common(1)[0][0]
-        raise ValueError(
-            f"Several leaves have the path {twice}, by which a checkpoint finds one. Give them distinct keys."
-        )
-    return named
-
-
-def _is_state(node: object) -> bool:
-    return isinstance(node, State)

@@ -17,7 +17,7 @@ from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.queue import Queue
 from jaxreplay.buffers.rollout import RolloutBuffer
 from jaxreplay.buffers.stream import StreamBuffer
-from jaxreplay.checkpoint import directory, file_format, saving
+from jaxreplay.checkpoint import directory, file_format, loading, saving
 from jaxreplay.host import device_names
 from jaxreplay.host.core import Core, in_turn
 from jaxreplay.host.draw_methods import DrawMethods
@@ -112,7 +112,7 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
                 like = jax.eval_shape(self._buffer.init, file_format.decode_example(manifest["states"][""]["example"]))
             else:
                 like = self._in_place.like if self._in_place.release_if_empty() else self._in_place.state()
-            in_place, key = self._taken_over(saving.load_opened(path, manifest, like)), self._key.typed()
+            in_place, key = self._taken_over(loading.load_opened(path, manifest, like)), self._key.typed()
         if saved := manifest["notes"].get("key"):
             key = jax.random.wrap_key_data(jnp.array(saved["data"], jnp.uint32), impl=saved["impl"])
         self._go_on_with(in_place, key)

@@ -1,4 +1,4 @@
-"""What release 0.1.0 left in its users' pickles and programs: import paths, and the fields of its states."""
+"""What earlier releases left in their users' pickles and programs: import paths, and the fields of 0.1.0's states."""
 
 import importlib
 import sys
@@ -14,12 +14,15 @@ from jaxreplay.buffers.item import ItemBuffer
 from jaxreplay.buffers.rollout import RolloutBuffer
 from jaxreplay.buffers.sequence import SequenceBuffer
 from jaxreplay.buffers.transition import TransitionBuffer
-from jaxreplay.checkpoint import contents, format_1
-from jaxreplay.checkpoint.arrays import is_on_host
-from jaxreplay.checkpoint.format_1_transforms import CHANGED, as_it_was, brought_up_to_date
+from jaxreplay.checkpoint import loading, saving
+from jaxreplay.checkpoint.destinations import is_on_host, placed
+from jaxreplay.checkpoint.state_as_arrays import by_name
+from jaxreplay.released import format_1_buffers
+from jaxreplay.released.format_1_statistics import CHANGED, as_it_was, brought_up_to_date
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.states.buffer_states import State
 
+# Each module that a release's pickles or API reference name and that has moved since, with where it is now.
 MOVED = {
     "jaxreplay.buffers.state": "jaxreplay.states.buffer_states",
     "jaxreplay.host.in_place": "jaxreplay.inspection.in_place",
@@ -41,6 +44,7 @@ def install() -> None:
         parent, _, name = old.rpartition(".")
         sys.modules[old] = importlib.import_module(new)
         setattr(importlib.import_module(parent), name, sys.modules[old])
+    saving.load = loading.load  # type: ignore[attr-defined]  # both releases had it in one module with `save`
     State.__setstate__ = _set_state  # type: ignore[attr-defined]
     for kind in CHANGED:
         kind.__setstate__ = _set_statistic  # type: ignore[attr-defined]
@@ -48,6 +52,7 @@ def install() -> None:
 
 
 def _set_statistic(state: Any, fields: dict[str, Any]) -> None:
+    """Unpickles a running statistic's state. One of 0.1.0 has no `dropped`."""
     vars(state).update({"dropped": None} | fields)
     if "dropped" not in fields:
         new = brought_up_to_date(jax.tree.map(np.asarray, state))
@@ -68,11 +73,12 @@ def _from_state_dict(like: Any, saved: dict[str, Any]) -> Any:
 
 
 def _set_state(state: State, fields: dict[str, Any]) -> None:
+    """Unpickles a buffer's state. One of 0.1.0 has `splits`, or `written` if it is a rollout's."""
     vars(state).update(vars(_migrated(fields)) if "splits" in fields or "written" in fields else fields)
 
 
 def _migrated(old: dict[str, Any]) -> State:
-    """A pickled state of that release has the arrays of format 1, so it takes the same migration.
+    """A pickled state of 0.1.0 has the arrays of format 1, so it takes the same migration.
 
     Its parts arrive as today's classes with the old fields, on which only `spec` and `Ring.records` are called.
     """
@@ -90,13 +96,12 @@ def _migrated(old: dict[str, Any]) -> State:
     batch: State = jax.tree.map(lambda leaf: stand_in(counts.shape[:-1] + leaf.shape, leaf.dtype), like)
     if not is_concrete(counts):
         return batch
-    migrated: State = jax.tree.map(
-        contents.placed, format_1.migrate(batch, contents.by_name(_format_1_parts(old))), batch
-    )
+    migrated: State = jax.tree.map(placed, format_1_buffers.migrate(batch, by_name(_format_1_parts(old))), batch)
     return migrated
 
 
 def _format_1_parts(old: dict[str, Any]) -> dict[str, Any]:
+    """The arrays of a pickled state of 0.1.0, under the names that format 1 gives them."""
     if "written" in old:
         return old | {"data": old["table"].columns, "written": old["written"].columns, "table": None, "settings": None}
     store, items, sampler = old["store"], old["items"], old["sampler"]

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
-from jaxreplay.checkpoint import arrays, directory
+from jaxreplay.checkpoint import directory, orbax_io
 from tests.buffers.support import EXAMPLE, KEY, bits, filled, laid_out, slow_but, steps
 from tests.checkpoint import histories
 
@@ -79,7 +79,7 @@ def test_a_run_resumed_in_a_new_process_is_bit_identical(tmp_path):
 
 @pytest.mark.parametrize("part_bytes", [2**24, 600], ids=["whole", "in-pieces"])
 def test_any_pytree_round_trips(state, part_bytes, tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "LEAST_PART_BYTES", part_bytes)
+    monkeypatch.setattr(orbax_io, "LEAST_PART_BYTES", part_bytes)
     tree = {
         "batched": jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), state),
         "numpy": [np.arange(200.0).reshape(2, 100), np.zeros((0, 3), np.int64)],
@@ -107,8 +107,8 @@ def test_any_pytree_round_trips(state, part_bytes, tmp_path, monkeypatch):
     ),
 )
 def test_a_file_from_one_layout_loads_into_another(name, saver, loader, tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "LEAST_PART_BYTES", 600)
-    monkeypatch.setattr(arrays, "PARTS", 3)
+    monkeypatch.setattr(orbax_io, "LEAST_PART_BYTES", 600)
+    monkeypatch.setattr(orbax_io, "PARTS", 3)
 
     def made(layout):
         with laid_out(layout):
@@ -128,14 +128,14 @@ def test_a_file_holds_the_steps_in_logical_order(tmp_path):
     jxr.save(tmp_path, filled(buffer, steps([1, 2, 3, 4, 5], truncated=[0, 0, 0, 1, 0])))
     manifest = directory.read_manifest(tmp_path)
     plans = {name: entry["array"] for name, entry in manifest["leaves"].items()}
-    read = arrays.read(plans, dict.fromkeys(plans, np.zeros(())), tmp_path / manifest["arrays"])
+    read = orbax_io.read(plans, dict.fromkeys(plans, np.zeros(())), tmp_path / manifest["arrays"])
     assert [read[name].tolist() for name in (".data.obs", ".steps.position")] == [[[3], [4], [5]], [[2], [3], [0]]]
 
 
 @pytest.mark.parametrize("layout", ["cpu", "tpu"])
 @pytest.mark.slow
 def test_a_batch_in_numpy_is_saved_and_loaded_there(layout, tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "LEAST_PART_BYTES", 3000)
+    monkeypatch.setattr(orbax_io, "LEAST_PART_BYTES", 3000)
     with laid_out(layout):
         states = jax.jit(jax.vmap(lambda length: histories.live(histories.BUFFERS["stacked"], length)))(
             np.array([3, 7])
@@ -208,8 +208,8 @@ def test_relative_paths_home_and_missing_parents(tmp_path, monkeypatch):
 
 KILLED = """
 import os, pathlib, shutil, sys, numpy as np, jaxreplay as jxr, orbax.checkpoint
-from jaxreplay.checkpoint import arrays, directory
-arrays.LEAST_PART_BYTES = 8
+from jaxreplay.checkpoint import orbax_io, directory
+orbax_io.LEAST_PART_BYTES = 8
 owner, name = {
     "writing": (os, "rename"), "hashing": (directory, "_digest"),
     "replacing": (pathlib.Path, "replace"), "tidying": (shutil, "rmtree"),
@@ -230,7 +230,7 @@ def test_a_killed_writer_leaves_the_old_or_the_new_checkpoint(stage, survivor, t
     assert len(list(tmp_path.iterdir())) == 3
 
 
-@pytest.mark.parametrize(("owner", "name"), [(arrays, "_cut"), (directory, "_digest"), (os, "fsync")])
+@pytest.mark.parametrize(("owner", "name"), [(orbax_io, "_cut"), (directory, "_digest"), (os, "fsync")])
 def test_a_failed_write_loses_nothing_and_leaves_nothing(owner, name, state, saved, monkeypatch):
     def fail(*_):
         raise OSError("No space left on device")

@@ -13,7 +13,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 import jaxreplay as jxr
-from jaxreplay.checkpoint import arrays, directory, locks
+from jaxreplay.checkpoint import directory, locks, orbax_io
 from tests.checkpoint.every_state import build
 from tests.checkpoint.test_checkpoint import ROOT, python
 
@@ -113,8 +113,8 @@ def test_other_processes_wait_for_a_writer_and_writers_for_a_reader(tmp_path, mo
         return {}
 
     free = []
-    monkeypatch.setattr(arrays, "write", probe)
-    monkeypatch.setattr(arrays, "read", probe)
+    monkeypatch.setattr(orbax_io, "write", probe)
+    monkeypatch.setattr(orbax_io, "read", probe)
     jxr.save(tmp_path, 1)
     jxr.load(tmp_path, 0)
     probe()
@@ -129,7 +129,7 @@ def test_a_reader_waits_for_the_writer_and_gets_its_checkpoint(tmp_path, monkeyp
     jxr.save(tmp_path, 1)
     loaded = []
     reader = threading.Thread(target=lambda: loaded.append(jxr.load(tmp_path, 0)))
-    monkeypatch.setattr(arrays, "write", write)
+    monkeypatch.setattr(orbax_io, "write", write)
     jxr.save(tmp_path, 2)
     reader.join()
     assert loaded == [2]
@@ -137,7 +137,7 @@ def test_a_reader_waits_for_the_writer_and_gets_its_checkpoint(tmp_path, monkeyp
 
 def test_a_save_inside_a_save_as_from_a_signal_handler_is_refused_and_does_not_hang(tmp_path, monkeypatch):
     jxr.save(tmp_path, 1)
-    monkeypatch.setattr(arrays, "write", lambda *_: jxr.save(tmp_path, 3))
+    monkeypatch.setattr(orbax_io, "write", lambda *_: jxr.save(tmp_path, 3))
     with pytest.raises(RuntimeError, match="would wait for itself"):
         jxr.save(tmp_path, 2)
     assert jxr.load(tmp_path, 0) == 1

@@ -14,7 +14,7 @@ import pytest
 from flax.training.train_state import TrainState
 
 import jaxreplay as jxr
-from jaxreplay.checkpoint import arrays, directory
+from jaxreplay.checkpoint import directory, orbax_io
 from tests.buffers.support import EXAMPLE, KEY, bits, filled, steps
 from tests.checkpoint.every_state import build
 
@@ -45,7 +45,7 @@ def random_leaves(rng, x64):
 
 @pytest.mark.parametrize("part_bytes", [2**24, pytest.param(100, marks=pytest.mark.slow)], ids=["whole", "in-pieces"])
 def test_any_dtype_weak_type_rank_size_and_container_loads(part_bytes, x64, tmp_path, monkeypatch):
-    monkeypatch.setattr(arrays, "LEAST_PART_BYTES", part_bytes)
+    monkeypatch.setattr(orbax_io, "LEAST_PART_BYTES", part_bytes)
     rng = np.random.default_rng([part_bytes, x64])
     trees = list(random_leaves(rng, x64))
     while len(trees) > 1:

@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxreplay as jxr
 from jaxreplay.base.settings import enable_x64
-from jaxreplay.checkpoint import saving
+from jaxreplay.checkpoint import loading
 from tests.buffers.support import EXACT, EXAMPLE, assert_same, bits, steps
 
 SLOW = pytest.mark.slow
@@ -275,7 +275,7 @@ def test_load_first_frees_a_store_that_holds_nothing_and_no_other(tmp_path, monk
         raise OSError(f"alive: {column() is not None}")
 
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "load_opened", fail)
+        patch.setattr(loading, "load_opened", fail)
         for held in ([], [7], [jax.device_put(np.int32(7))]):
             replay.init(0)
             for entry in held:

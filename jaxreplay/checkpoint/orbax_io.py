@@ -16,9 +16,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh, NamedSharding, Sharding
+from jax.sharding import Sharding
 
 from jaxreplay.base.types import DType, Shape
+from jaxreplay.checkpoint.destinations import is_on_host, placement
 from jaxreplay.checkpoint.processes import is_local
 
 Plan = dict[str, Any]  # an array's shape, dtype, the axis it is cut along, and pieces of [part, key, start, stop]
@@ -39,7 +40,7 @@ class Spans(NamedTuple):
 def plan(arrays: dict[str, Any]) -> dict[str, Plan]:
     """Assigns the pieces of each array to parts. An empty array, which Orbax would refuse, has none.
 
-    `Spans` come last and share no part with the others, so the two kinds can be read apart.
+    `Spans` come last and share no part with other arrays, so `load` can read all the others before any of them.
     """
     sizes = {name: math.prod(array.shape) * array.dtype.itemsize for name, array in arrays.items()}
     limit = max(sum(sizes.values()) // PARTS, LEAST_PART_BYTES)
@@ -82,7 +83,7 @@ def write(arrays: dict[str, Any], plans: dict[str, Plan], folder: Path) -> None:
 
 
 def read(plans: dict[str, Plan], targets: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Each array in NumPy if its target is, and otherwise where `placement` says."""
+    """Reads whole arrays. Each comes in NumPy if its target is in NumPy, and otherwise on its target's devices."""
 
     def piece_sharding(name: str) -> Sharding | None:
         axis = plans[name]["axis"]
@@ -105,38 +106,12 @@ def read(plans: dict[str, Plan], targets: dict[str, Any], folder: Path) -> dict[
 def read_pieces(
     plans: dict[str, Plan], shardings: dict[str, Sharding | None], folder: Path
 ) -> Iterator[tuple[str, int, Any]]:
-    """Each piece with its array's name and its start. Without a sharding it comes in NumPy."""
+    """Yields an array's name, the start of a piece of it, and that piece, which is in NumPy if it has no sharding."""
     with _orbax(folder) as (checkpointer, path):
         for part, pieces in _by_part(plans):
             items = _restore(checkpointer, path / str(part), {key: shardings[name] for name, key, _, _ in pieces})
             for name, key, start, _ in pieces:
                 yield name, start, items.pop(key)
-
-
-def placement(target: object) -> Sharding | None:
-    """Where a loaded leaf must go, or None for JAX's default device without a commitment to it."""
-    sharding = getattr(target, "sharding", None) if getattr(target, "committed", True) else None
-    if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, AbstractMesh)):
-        return sharding
-    # `jax.eval_shape` keeps a mesh's axes and drops its devices. Under `jax.set_mesh`, any new array has them.
-    current = jnp.zeros(()).sharding
-    if not (isinstance(current, NamedSharding) and current.mesh.abstract_mesh == sharding.mesh):
-        raise ValueError(
-            f"like: expected shardings that name their devices, got one on {sharding.mesh}. "
-            "Call load under jax.set_mesh(mesh), or give each leaf a NamedSharding on that mesh."
-        )
-    return NamedSharding(current.mesh, sharding.spec)
-
-
-def stand_in(like: Any, shape: Shape, sharding: Sharding | None) -> Any:
-    """A target that takes no memory. It asks for NumPy if `like` does."""
-    if is_on_host(like):
-        return np.broadcast_to(np.zeros((), like.dtype), shape)
-    return jax.ShapeDtypeStruct(shape, like.dtype, sharding=sharding)
-
-
-def is_on_host(leaf: object) -> bool:
-    return isinstance(leaf, np.ndarray | np.generic)
 
 
 @contextlib.contextmanager

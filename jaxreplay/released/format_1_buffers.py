@@ -1,6 +1,7 @@
-"""Reading format 1, which holds each table as it lay in memory, and how each step ends in place of its position.
+"""A buffer's state from the arrays of format 1, by turning them into the records and columns of format 2.
 
-`docs/checkpoints.md` describes it. Its arrays become the records of format 2 without the help of any state.
+Format 1 holds each table as it lay in memory: one environment's ring after another, and then one row of zeros. It
+says how each step ends, where format 2 gives each step's position in its episode.
 """
 
 import jax
@@ -10,7 +11,8 @@ import numpy as np
 from jaxreplay.base.loops import over_batch
 from jaxreplay.base.numerics import steps_since_end
 from jaxreplay.base.settings import compiled
-from jaxreplay.checkpoint.contents import Builder, arrays_of_columns
+from jaxreplay.base.types import PyTree
+from jaxreplay.checkpoint.state_as_arrays import Builder, arrays_of_columns, read_span
 from jaxreplay.states.buffer_states import State
 from jaxreplay.storage.bits import to_bits
 from jaxreplay.storage.layout import Layout
@@ -22,7 +24,7 @@ _LAYOUT = Layout(lanes=1)
 
 
 def migrate(like: State, arrays: Arrays) -> State:
-    """The state that format 1 holds under these names. It empties `arrays`, so that their memory can go."""
+    """The state that format 1 holds under these names. It empties `arrays`, so that their memory can be freed."""
     axes, settings = len(like.batch_shape), dict(like.settings)
     limit, stride = settings.get("max_length"), settings.get("stride", 1)
     small = {name: arrays.pop(name) for name in arrays.keys() - arrays_of_columns(like).keys()}
@@ -32,8 +34,19 @@ def migrate(like: State, arrays: Arrays) -> State:
         bits = bits if isinstance(bits, np.ndarray) else to_bits(bits)
         if bits.ndim > axes + 2:  # keys were kept as keys, whose words are on one more axis
             bits = bits.reshape(*bits.shape[:-2], bits.shape[-2] * bits.shape[-1])
-        builder.adopt(name, bits, _LAYOUT)
+        _hand_over(builder, name, bits, axes)
     return builder.finish()
+
+
+def _hand_over(builder: Builder, name: str, array: PyTree, axes: int) -> None:
+    """Gives the builder a whole column. It is copied, in sixteen spans, only if its layout has changed since."""
+    view = builder.view(name)
+    if view.table.layout == _LAYOUT:
+        builder.adopt(name, array)
+        return
+    old, rows = view.replace(table=view.table.replace(columns=array, layout=_LAYOUT)), view.ring.rows
+    for start in range(0, rows, span := -(-rows // 16)):
+        builder.write(name, start, read_span(old, start, min(span, rows - start), axes))
 
 
 @compiled
@@ -48,7 +61,7 @@ def _records(old: Arrays, *, axes: int, limit: int | None, stride: int) -> Array
 
 
 def _steps(old: Arrays, limit: int | None) -> Arrays:
-    """Positions count from the oldest row. That gives the same stacks and extents, which look no further back."""
+    """The flags and positions. Positions count from the oldest row, which suffices as no read looks further back."""
     if ".ending" not in old:
         return {}
     ending = _in_order(old[".ending"][:-1], old[".steps.head"])
@@ -92,7 +105,7 @@ def _items(old: Arrays, stride: int) -> Arrays:
 
 
 def _in_order(by_slot: jax.Array, head: jax.Array) -> jax.Array:
-    """`[rows, E]`, the newest last, from `[E * rows]` in which each environment's ring turned to `head`."""
+    """Turns `[E * rows]`, where each environment will next write row `head`, into `[rows, E]` with the newest last."""
     rings = by_slot.reshape(len(head), -1).T
     row = (jnp.arange(len(rings), dtype=jnp.int32)[:, None] + head[None]) % len(rings)
     return jnp.take_along_axis(rings, row, 0)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxreplay.base.loops import over_batch
 from jaxreplay.base.types import DType, PyTree, Shape
 from jaxreplay.checkpoint import matching
-from jaxreplay.checkpoint.contents import placed
+from jaxreplay.checkpoint.destinations import placed
 from jaxreplay.checkpoint.file_format import Json
 from jaxreplay.checkpoint.leaves import type_of
 from jaxreplay.states.buffer_states import State
@@ -26,7 +26,7 @@ from jaxreplay.transforms.variance import VarianceParameterState
 
 KeyPath = tuple[Any, ...]
 
-# For each class, the field from which `dropped` takes its structure and shapes.
+# The states whose fields have changed since, each with the field whose structure and shapes its `dropped` has.
 CHANGED = {
     StandardizationState: "moments",
     RewardNormalizerState: "moments",
@@ -71,14 +71,14 @@ def migrate(like: PyTree, loaded: PyTree) -> PyTree:
 
 
 def as_it_was(state: Any) -> Any:
-    """The structure that a state had. Its leaves only stand for the old ones."""
+    """The state in the structure that it had in format 1. Its leaves are placeholders for the saved ones."""
     if isinstance(state, AveragedWindowState):
         state = state.replace(cursor=0, size=0)
     return state.replace(dropped=None)
 
 
 def brought_up_to_date(old: Any) -> Any:
-    """From a state in that structure, with NumPy leaves."""
+    """Today's state, from one that has the structure of format 1 and NumPy leaves."""
     state = old
     if isinstance(old, AveragedWindowState):
         rows = jax.tree.map(lambda rows: np.moveaxis(rows, old.size.ndim, -1).copy(), old.rows)
@@ -92,7 +92,7 @@ def brought_up_to_date(old: Any) -> Any:
 
 
 def _with_tables(state: State, change: Callable[[str, OrderedTable], Table]) -> State:
-    """A buffer's data may hold such states too, as in a league of policies with their normalizers."""
+    """Changes each table whose data holds such states, as a buffer of policies with their normalizers does."""
     tables = {
         name: change(name, held)
         if any(map(_has_changed, jax.tree.leaves(held.table.columns, _has_changed)))
@@ -103,11 +103,12 @@ def _with_tables(state: State, change: Callable[[str, OrderedTable], Table]) -> 
 
 
 def _table_as_saved(table: Table, name: str, saved: Json, batch: Shape) -> Table:
+    """An abstract table whose rows have the structure of format 1, and the shapes and dtypes that were saved."""
+
     def kind(path: KeyPath, leaf: PyTree) -> tuple[Shape, DType]:
         dtype, _, shape = saved.get(name + jax.tree_util.keystr(path), type_of(leaf)).partition("[")
-        return tuple(json.loads("[" + shape)), leaf.dtype if dtype == str(getattr(leaf, "dtype", "")) else np.dtype(
-            dtype
-        )
+        is_unchanged = dtype == str(getattr(leaf, "dtype", ""))  # NumPy cannot parse the dtype of a key
+        return tuple(json.loads("[" + shape)), leaf.dtype if is_unchanged else np.dtype(dtype)
 
     spec = jax.tree.map(
         lambda node: as_it_was(node) if _has_changed(node) else node, table.spec(), is_leaf=_has_changed
@@ -141,7 +142,7 @@ def _counted_by_element(moments: Moments) -> Moments:
 
 
 def _spread(by_state: PyTree, like: PyTree) -> PyTree:
-    """One number for each state of a batch, as one for each element."""
+    """Repeats each state's one number for all its elements. The leading axes are those of a batch of states."""
     return np.broadcast_to(by_state.reshape(by_state.shape + (1,) * (like.ndim - by_state.ndim)), like.shape).copy()
 
 

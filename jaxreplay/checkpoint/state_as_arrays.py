@@ -1,7 +1,8 @@
 """A buffer's state to and from named arrays in logical order, also for a stacked batch of states or a sharded one.
 
-Records are small, and go whole. Columns go a span at a time, so that no second store exists. A column in the
-host's memory stays there, since it may be larger than an accelerator's.
+The arrays are of two kinds. *Records* are the cursors, flags and priorities, which are small and are handled whole.
+A *column* is one leaf of the user's data. It is handled a span of rows at a time, so that no second store exists.
+A column in the host's memory stays there, since it may be larger than an accelerator's.
 """
 
 import functools
@@ -16,14 +17,14 @@ from jaxreplay.base.loops import over_batch
 from jaxreplay.base.settings import Static, compiled
 from jaxreplay.base.types import PyTree
 from jaxreplay.base.validation import spec_of
-from jaxreplay.checkpoint.arrays import Spans, is_on_host, placement
+from jaxreplay.checkpoint.destinations import in_host_memory, is_on_host, placement, zeros_on_device
+from jaxreplay.checkpoint.orbax_io import Spans
 from jaxreplay.states.buffer_states import State
 from jaxreplay.states.columns import Column, columns_of, with_columns
-from jaxreplay.storage.layout import Layout
 
 
-def content_of(state: State) -> dict[str, jax.Array | Spans]:
-    """Every array of a state's content, by a name such as `.steps.head` or `.data.obs['pixels']`."""
+def arrays_of(state: State) -> dict[str, jax.Array | Spans]:
+    """Every array that is saved of a state, by a name such as `.steps.head` or `.data.obs['pixels']`."""
     state = jax.tree.map(lambda leaf: np.asarray(leaf) if in_host_memory(leaf) else leaf, state)
     _refuse_narrowing(state)
     axes = len(state.batch_shape)
@@ -31,26 +32,19 @@ def content_of(state: State) -> dict[str, jax.Array | Spans]:
     def spans(column: Column) -> Spans:
         row = column.table.spec()
         shape = (*state.batch_shape, column.ring.rows, column.ring.num_envs, *row.shape)
-        return Spans(shape, row.dtype, axes, lambda start, stop: _read(column, start, stop - start, axes))
+        return Spans(shape, row.dtype, axes, lambda start, stop: read_span(column, start, stop - start, axes))
 
     columns = by_name(columns_of(state))
     return by_name(_records(state, axes=axes)) | {name: spans(column) for name, column in columns.items()}
 
 
 def arrays_of_columns(state: State) -> dict[str, jax.Array]:
-    """By their names in the content, the leaves of a state that hold the user's data."""
+    """The leaves of a state that hold the user's data, as they lie in memory, by the names that they have on disk."""
     return by_name({name: held.table.columns for name, held in state.store.data().items()})
 
 
-def in_host_memory(leaf: object) -> bool:
-    """In NumPy, or offloaded by one process."""
-    sharding = placement(leaf)
-    offloaded = sharding is not None and sharding.memory_kind == "pinned_host" and sharding.is_fully_addressable
-    return offloaded or is_on_host(leaf)
-
-
 def sharding_for(like: State) -> Sharding | None:
-    """Where any array of the content goes: each state of a batch to its own devices."""
+    """The sharding for all saved arrays of a state. It sends each state of a batch to the devices that will hold it."""
     leaf = jax.tree.leaves(like)[-1]
     sharding = None if in_host_memory(leaf) else placement(leaf)
     if isinstance(sharding, NamedSharding):
@@ -70,7 +64,7 @@ class Builder:
         self._arrays: dict[str, PyTree] = {}
 
     def write(self, name: str, start: int, rows: PyTree) -> None:
-        """Takes a span of a column, in place."""
+        """Writes a span of rows into a column, in place."""
         array, view = self._take(name), self._views[name]
         if is_on_host(array):
             index, shape = _host_index(view, start, rows.shape[self._axes], self._axes)
@@ -79,33 +73,26 @@ class Builder:
             array = _write(array, view, start, rows, axes=self._axes).block_until_ready()
         self._arrays[name] = array
 
-    def adopt(self, name: str, array: PyTree, layout: Layout) -> None:
-        """Takes a whole column as it lay in memory. It is copied only if its layout is not ours."""
+    def view(self, name: str) -> Column:
+        """A column's ring and layout, without its array."""
         view: Column = self._views[name]
-        if layout == view.table.layout:
-            self._arrays[name] = array
-            return
-        theirs, rows = view.replace(table=view.table.replace(columns=array, layout=layout)), view.ring.rows
-        for start in range(0, rows, span := -(-rows // 16)):
-            self.write(name, start, _read(theirs, start, min(span, rows - start), self._axes))
+        return view
+
+    def adopt(self, name: str, array: PyTree) -> None:
+        """Takes a whole column that has the right layout already, without copying it."""
+        self._arrays[name] = array
 
     def finish(self) -> State:
-        """The state, which `placed` must yet bring to where `like` is."""
+        """The state. Its records may still have to be moved to the devices of `like`."""
         filled = {name: _holding(view, self._take(name)) for name, view in self._views.items()}
         return with_columns(self._hollow, from_names(filled, columns_of(self._hollow)))
 
     def _take(self, name: str) -> PyTree:
+        """Gives up a column's array, so that it can be donated. The first call allocates it."""
         if name in self._arrays:
             return self._arrays.pop(name)
         like = self._wanted[name]
-        return np.zeros(like.shape, like.dtype) if in_host_memory(like) else _zeros(like)
-
-
-def placed(leaf: PyTree, like: PyTree) -> PyTree:
-    if is_on_host(like):
-        return np.require(leaf, requirements="W")
-    # XLA replicates an empty array, and older JAX then cannot move it between processes.
-    return jax.device_put(leaf, placement(like)) if leaf.size else _zeros(like)
+        return np.zeros(like.shape, like.dtype) if in_host_memory(like) else zeros_on_device(like)
 
 
 def by_name(parts: dict[str, PyTree]) -> dict[str, PyTree]:
@@ -129,7 +116,7 @@ def from_names(leaves: dict[str, PyTree], like: dict[str, PyTree]) -> dict[str, 
 
 
 def _refuse_narrowing(state: State) -> None:
-    """Only a column in NumPy does not pass through JAX."""
+    """Without x64, JAX would cut 64-bit leaves to 32 bits. Only a column in NumPy is safe, as JAX never sees it."""
     spared = {id(array) for array in arrays_of_columns(state).values() if is_on_host(array)}
     for leaf in jax.tree.leaves(state):
         if id(leaf) not in spared and jax.dtypes.canonicalize_dtype(leaf.dtype, True) != leaf.dtype:
@@ -144,15 +131,16 @@ def _records(state: State, *, axes: int) -> dict[str, PyTree]:
 
 @compiled
 def _build(records: dict[str, jax.Array], *, like: Static, axes: int) -> State:
-    """The state with a scalar in the place of each column."""
+    """The state that has these records, and a scalar in the place of each column."""
     hollow: State = jax.tree.map(lambda _: jnp.zeros(()), like.tree())
-    # A column in NumPy may be wider than JAX would hold it, and no record depends on that.
+    # `spec_of` narrows a 64-bit column in NumPy, which does no harm: no record depends on a column's dtype.
     names = jax.eval_shape(lambda state: state.records(), spec_of("like", like.tree()))
     built: State = over_batch(lambda records: hollow.with_records(from_names(records, names)), axes)(records)
     return built
 
 
-def _read(column: Column, start: int, n: int, axes: int) -> PyTree:
+def read_span(column: Column, start: int, n: int, axes: int) -> PyTree:
+    """`n` rows of a column in logical order, behind the `axes` leading axes of a batch of states."""
     if not is_on_host(column.table.columns):
         return _read_on_device(column, start, n=n, axes=axes)
     index, shape = _host_index(column, start, n, axes)
@@ -188,7 +176,3 @@ def _holding(view: Column, array: PyTree) -> Column:
 
 def _is_view(node: object) -> bool:
     return isinstance(node, Column)
-
-
-def _zeros(like: jax.Array) -> jax.Array:
-    return jnp.zeros(like.shape, like.dtype, device=placement(like))
