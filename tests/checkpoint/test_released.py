@@ -12,8 +12,8 @@ import pytest
 
 import jaxreplay as jxr
 from jaxreplay.released.pickles import MOVED
-from tests.buffers.support import assert_same, bits, held, laid_out, slow_but
-from tests.checkpoint import batched_statistics, histories
+from tests.buffers.support import assert_same, bits, held, laid_out
+from tests.checkpoint import batched_statistics, histories, released_settings
 from tests.checkpoint.every_state import DATA as STEPS
 from tests.checkpoint.every_state import OBJECTS, build
 from tests.transforms.helpers import assert_close
@@ -94,7 +94,7 @@ def loaded_streams(version, layout):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", slow_but(["stacked"], histories.BUFFERS))
+@pytest.mark.parametrize("name", histories.BUFFERS)
 def test_streams_of_format_1_read_and_go_on_as_if_never_saved(name):
     buffer = histories.BUFFERS[name]
 
@@ -125,6 +125,22 @@ def test_pickled_settings_still_open():
     settings = pickle.loads((DATA / "format-1.pkl").read_bytes())
     assert settings == SETTINGS
     assert jax.tree.structure(settings) == jax.tree.structure(SETTINGS)
+
+
+def test_pickled_settings_of_0_2_0_still_open():
+    opened, made = pickle.loads((DATA / "settings-0.2.0.pkl").read_bytes())["settings"], released_settings.build()
+    assert opened == made
+    assert jax.tree.structure(opened) == jax.tree.structure(made)
+    # A field that a class has gained since is missing from `vars`, and so needs a default in the class.
+    assert list(map(repr, opened)) == list(map(repr, made))
+
+
+def test_pickled_names_of_0_2_0_are_todays():
+    names = pickle.loads((DATA / "settings-0.2.0.pkl").read_bytes())["names"]
+    assert len(names) == 92
+    for path, value in names.items():
+        module, _, name = path.rpartition(".")
+        assert value is getattr(importlib.import_module(module), name)
 
 
 def test_pickled_names_are_todays(pickled):

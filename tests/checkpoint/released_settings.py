@@ -1,0 +1,44 @@
+"""One object of every public class of settings in 0.2.0, with arguments that are not the defaults.
+
+`tests/data/settings-0.2.0.pkl` was written by that release's `save_object`. It has this list under "settings", and
+under "names" every public class and function, by the path under which it was imported.
+"""
+
+import operator
+
+import jaxreplay as jxr
+
+
+def build():
+    sampler, rate = jxr.Prioritized(0.5, 0.25, 0.125, max_over="buffer"), jxr.LinearParameter(1.0, 0.5, 4, shape=(2,))
+    stream = {"num_envs": 2, "frame_stack": 3, "frame_padding": "edge", "compact": True, "min_size": 2}
+    statistics = {"min_rate": 0.25, "prior_count": 2.0}
+    return [
+        sampler,
+        jxr.Uniform(),
+        jxr.ItemBuffer(3, sampler=sampler, min_size=2),
+        jxr.TransitionBuffer(64, n_step=3, gamma=0.5, horizon=2, sampler=sampler, **stream),
+        jxr.SequenceBuffer(64, 3, stride=2, boundary="inside", **stream),
+        jxr.EpisodeBuffer(64, 4, gamma=0.5, horizon=2, **stream),
+        jxr.RolloutBuffer(2, num_envs=3),
+        jxr.Queue(5),
+        jxr.Mixture([jxr.ItemBuffer(4), jxr.ItemBuffer(2, sampler=sampler)], [0.25, 0.75]),
+        jxr.AutoReset(operator.neg, operator.add, num_envs=2, max_steps=7, pool=4),
+        rate,
+        jxr.Parameter(1.0, min_value=0.5, max_value=2.0, shape=(2,)),
+        jxr.DecayParameter(1.0, 0.5, min_value=0.25, max_value=2.0, shape=(2,)),
+        jxr.VarianceParameter(0.5, increasing=False, window=2, exponential=True, min_value=0.25, tol=2.0, shape=(2,)),
+        jxr.RunningStandardization(**statistics),
+        jxr.RunningExpWeightedAverage(0.5),
+        jxr.RunningAveragedWindow(2),
+        jxr.StandardNormalizer(clip=5.0, **statistics),
+        jxr.MinMaxNormalizer(jxr.Box(0, [1, 2]), clip=5.0, **statistics),
+        jxr.RewardNormalizer(0.5, num_envs=2, clip=5.0, prior_count=2.0),
+        jxr.EpisodeTracker(num_envs=2),
+        jxr.PercentileScale(10.0, 90.0, rate=0.5, floor=2.0),
+        jxr.TwoHot([-1.0, 0.0, 2.0]),
+        jxr.FrameStack(2, padding="edge"),
+        jxr.EligibilityTrace((2,), "accumulating"),
+        jxr.Box(0, 255, (2,), "uint8"),
+        jxr.Discrete(3),
+    ]
