@@ -3,9 +3,13 @@
 import errno
 import os
 import re
+import sys
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
+
+# How a mount says that it lacks an operation. 524 is Linux's internal ENOTSUPP, which Cray's DVS lets through.
+UNSUPPORTED = errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, 524
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+._:-]+:/")  # pathlib leaves one slash of the two, and "C:/" is a drive
 
@@ -32,10 +36,24 @@ def flush(path: Path) -> None:
     try:
         descriptor = os.open(path, os.O_RDONLY if os.name == "posix" else os.O_RDWR)
         try:
-            os.fsync(descriptor)
+            _sync(descriptor)
         finally:
             os.close(descriptor)
     except OSError as error:
         # Windows opens no folder, and some network file systems flush none.
-        if not (is_folder and error.errno in (errno.EACCES, errno.EINVAL, errno.ENOTSUP)):
+        if not (is_folder and error.errno in (errno.EACCES, errno.EINVAL, *UNSUPPORTED)):
             raise
+
+
+def _sync(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        # On macOS, `fsync` leaves the data in the drive's own cache. Some mounts offer nothing more.
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTTY, *UNSUPPORTED):
+                raise
+    os.fsync(descriptor)

@@ -11,50 +11,59 @@ from pathlib import Path
 import jax
 
 from jaxreplay.base.paths import PathLike, absolute, flush, make_folder
+from jaxreplay.checkpoint import orbax_io, processes
 from jaxreplay.checkpoint.file_format import VERSION, Json
 from jaxreplay.checkpoint.files import replacing
 from jaxreplay.checkpoint.locks import LOCK, locked
-from jaxreplay.checkpoint.processes import wait_for_all
+from jaxreplay.checkpoint.own_thread import stop_if_cancelled
 
 _MANIFEST = "jaxreplay.json"
 _ARRAYS = re.compile(r"jaxreplay-arrays-(\d+)")
+# What file systems, file managers and Jupyter put into folders by themselves, and may change or remove at any time.
+_HOUSEKEEPING = re.compile(
+    r"lost\+found|\.nfs\w+|\.fuse_hidden\w+|\.__afs\w+|\.smbdelete.+|\.snapshots?|\.zfs|@eaDir|\.Trash.*|\.directory"
+    r"|\.DS_Store|\._.+|\.fseventsd|\.Spotlight-V100|\.TemporaryItems"
+    r"|Thumbs\.db|[dD]esktop\.ini|\$RECYCLE\.BIN|System Volume Information|\.ipynb_checkpoints"
+)
 
 
-def commit(path: PathLike, manifest: Json, write_arrays: Callable[[Path], None]) -> None:
+def commit(path: PathLike, manifest: Json, write_arrays: Callable[[Path], None]) -> list[str]:
     """Writes the arrays beside the old ones, then points the manifest at them. Every process calls it.
 
-    The old arrays go only when the new ones and the manifest that names them are on disk.
+    The old arrays are removed only when the new ones, and the manifest that names them, are on disk.
+
+    Returns:
+        What could not be removed afterwards, and why. The save has succeeded all the same.
     """
-    root, leads = absolute(path), jax.process_index() == 0
-    names = [entry.name for entry in root.iterdir()] if root.is_dir() else []
-    foreign = [name for name in names if name != LOCK and not _is_leftover(name)] if _MANIFEST not in names else []
-    if foreign or (root.exists() and not root.is_dir()):
-        raise FileExistsError(f"{root} holds something other than a checkpoint. Choose a new path or an empty folder.")
+    root, leads, untidy = absolute(path), jax.process_index() == 0, []
+    _refuse_foreign(root)
     make_folder(root)
-    with locked(root, writing=True) if leads else contextlib.nullcontext():
-        wait_for_all("locked")
-        numbers = [int(match[1]) for entry in root.iterdir() if (match := _ARRAYS.fullmatch(entry.name))]
-        arrays = root / f"jaxreplay-arrays-{max(numbers, default=0) + 1}"
-        wait_for_all("listed")
+    with locked(root, writing=True) if leads else contextlib.nullcontext(False) as is_refused:
+        number, mount_lacks_locks = processes.from_first([_next_number(root) if leads else 0, is_refused])
+        if mount_lacks_locks:
+            orbax_io.avoid_system_locks()
+        arrays = root / f"jaxreplay-arrays-{number}"
+        if leads:
+            _tidy(root, keep=arrays.name)  # what killed saves left could keep this one from fitting on the disk
         try:
             write_arrays(arrays)
-            wait_for_all("written")
+            processes.wait_for_all("written")
             if leads:
                 _publish(arrays, manifest)
-        except (OSError, ValueError):  # TensorStore reports its failures as ValueError
-            shutil.rmtree(arrays, ignore_errors=True)  # on a full disk, it would keep the next save from fitting
+        except BaseException:
+            if leads:
+                _tidy(root)
             raise
         if leads:
             flush(root)
-            for entry in root.iterdir():
-                if _is_leftover(entry.name) and entry != arrays:
-                    shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-    wait_for_all("committed")
+            untidy = _tidy(root)
+    processes.wait_for_all("committed")
+    return untidy
 
 
 @contextlib.contextmanager
 def opened(path: PathLike) -> Iterator[Json]:
-    """The manifest of a checkpoint that no writer replaces meanwhile."""
+    """Gives the manifest, and keeps writers from replacing the checkpoint until the block ends."""
     with locked(absolute(path), writing=False):
         yield read_manifest(path)
 
@@ -78,7 +87,7 @@ def read_manifest(path: PathLike) -> Json:
 
 
 def verified_arrays(path: PathLike, manifest: Json) -> Path:
-    """The Orbax folder, once every file is as it was saved. Orbax itself reads altered values unawares."""
+    """The folder of arrays, after checking that each file is as it was saved. Orbax would not notice a change."""
     arrays: Path = absolute(path) / manifest["arrays"]
     for name, digest in manifest["files"].items():
         if not (file := arrays / name).is_file():
@@ -88,18 +97,70 @@ def verified_arrays(path: PathLike, manifest: Json) -> Path:
     return arrays
 
 
+def _refuse_foreign(root: Path) -> None:
+    names = [entry.name for entry in root.iterdir()] if root.is_dir() else []
+    others = [name for name in names if not (name == LOCK or _is_made_by_a_save(name) or _HOUSEKEEPING.fullmatch(name))]
+    if (others and _MANIFEST not in names) or (root.exists() and not root.is_dir()):
+        such_as = f", such as {min(others)}" if others else ""
+        raise FileExistsError(
+            f"{root} holds something other than a checkpoint{such_as}. Choose a new path or an empty folder."
+        )
+
+
+def _next_number(root: Path) -> int:
+    return 1 + max((int(match[1]) for entry in root.iterdir() if (match := _ARRAYS.fullmatch(entry.name))), default=0)
+
+
 def _publish(arrays: Path, manifest: Json) -> None:
-    entries = list(arrays.rglob("*"))
-    for entry in [*entries, *[arrays] * bool(entries), arrays.parent]:
-        flush(entry)
-    files = {file.relative_to(arrays).as_posix(): _digest(file) for file in entries if file.is_file()}
+    """Flushes and hashes the new arrays, and then replaces the manifest, which is the moment at which a save counts."""
+    files = {}
+    for entry in [arrays, *arrays.rglob("*")] if arrays.is_dir() else []:  # Python scalars alone make no folder
+        name = entry.relative_to(arrays)
+        if not any(map(_HOUSEKEEPING.fullmatch, name.parts)):
+            stop_if_cancelled()
+            flush(entry)
+            if entry.is_file():
+                files[name.as_posix()] = _digest(entry)
+    flush(arrays.parent)
     content = {"version": VERSION, "arrays": arrays.name, "files": files, **manifest}
+    stop_if_cancelled()
     with replacing(arrays.parent / _MANIFEST) as file:
         file.write(json.dumps(content | {"sha256": _seal(content)}).encode())
 
 
-def _is_leftover(name: str) -> bool:
-    """Whether an entry is one that a save makes and a later save removes."""
+def _tidy(root: Path, keep: str = "") -> list[str]:
+    """Removes what saves have made and the manifest does not name. Returns what could not be removed, and why.
+
+    It goes by the manifest on disk and not by how far a save got, so it is safe after an error at any point.
+    """
+    try:
+        entries = list(root.iterdir())
+        named = read_manifest(root)["arrays"] if root / _MANIFEST in entries else ""
+        unused = [entry for entry in entries if _is_made_by_a_save(entry.name) and entry.name not in (named, keep)]
+        if unused:
+            flush(root)  # or else a power cut could bring back an older manifest, which names one of these
+    except (OSError, ValueError) as error:
+        return [f"the earlier arrays in {root} ({error})"]
+    failures = []
+    for entry in unused:
+        try:
+            _remove(entry)
+        except OSError as error:
+            failures.append(f"{entry} ({error})")
+    return failures
+
+
+def _remove(entry: Path) -> None:
+    if not entry.is_dir():
+        entry.unlink(missing_ok=True)
+        return
+    shutil.rmtree(entry, ignore_errors=True)  # one busy file must not keep the room of all the others
+    if entry.exists():
+        shutil.rmtree(entry)  # this time it says why
+
+
+def _is_made_by_a_save(name: str) -> bool:
+    """Whether this is a folder of arrays, or a manifest that was never put in place."""
     return bool(_ARRAYS.fullmatch(name)) or name.startswith(f".{_MANIFEST}.")
 
 

@@ -41,12 +41,14 @@ def save_object(directory: PathLike, name: str, obj: object) -> Path:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` once it is whole and on disk. A `flush` of the folder makes that last."""
+    """A file that replaces `path` once it is whole and on disk. To survive a power cut, flush the folder next."""
     partial = path.with_name(f".{path.name[:32]}.{uuid.uuid4().hex}")
     try:
         with partial.open("wb") as file:
             yield file
         flush(partial)
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise

@@ -48,7 +48,7 @@ def check_savable(name: str, leaf: Any) -> None:
 def restore(entry: Json, array: Any, target: Any) -> Any:
     """The loaded leaf, of the kind that `target` is."""
     if "value" in entry:
-        if type(target) in _PLAIN:
+        if wants_python_scalar(target):
             return entry["value"]
         value = entry["value"]
         return np.array(value, target.dtype) if is_on_host(target) else jax.device_put(value, placement(target))
@@ -60,6 +60,15 @@ def restore(entry: Json, array: Any, target: Any) -> Any:
         # A weak type decides how later arithmetic promotes, so an exact resume needs it back.
         return convert_element_type_p.bind(array, new_dtype=array.dtype, weak_type=True, sharding=None)
     return array
+
+
+def wants_python_scalar(target: Any) -> bool:
+    """Whether a leaf of `like` is a Python scalar, or what `jax.eval_shape` makes of one.
+
+    That is weakly typed, except for a bool.
+    """
+    is_abstract_scalar = isinstance(target, jax.ShapeDtypeStruct) and not target.shape
+    return type(target) in _PLAIN or (is_abstract_scalar and (target.weak_type or target.dtype == np.bool_))
 
 
 def type_of(leaf: Any) -> str:

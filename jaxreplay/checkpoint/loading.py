@@ -34,7 +34,8 @@ def load(path: PathLike, like: Like) -> Like:
             sampler has. One eager call, such as `buffer.size(state)`, raises if they differ.
 
     Returns:
-        The saved values, in the structure, shapes, dtypes and shardings of `like`.
+        The saved values, in the structure, shapes, dtypes and shardings of `like`. A saved Python number comes back as
+            that very number, unless `like` has an array in its place. `jax.eval_shape` of a number counts as a number.
 
     Raises:
         FileNotFoundError: If there is no finished checkpoint at `path`.

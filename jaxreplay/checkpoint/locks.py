@@ -1,37 +1,69 @@
-"""One writer or any number of readers of a checkpoint, among threads and processes. A lock dies with its process."""
+"""The lock on a checkpoint. Threads take turns, and among processes there is one writer or any number of readers."""
 
 import contextlib
 import contextvars
 import errno
 import os
+import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxreplay.base.paths import UNSUPPORTED
+from jaxreplay.checkpoint.own_thread import stop_if_cancelled
+
 LOCK = "jaxreplay.lock"  # a file, since a lock on a folder does not reach the other machines of an NFS mount
 
-_held: contextvars.ContextVar[tuple[Path, ...]] = contextvars.ContextVar("held", default=())  # by this thread
+_HAS_FLOCK = os.name == "posix"
+
+_held: contextvars.ContextVar[tuple[Path, ...]] = contextvars.ContextVar("held", default=())  # by this call's callers
+_turns: dict[tuple[int, Path], threading.Lock] = {}  # by process too, since a forked child inherits locks that are held
 
 
 @contextlib.contextmanager
-def locked(folder: Path, *, writing: bool) -> Iterator[None]:
-    """Waits for its turn. A reader writes nothing, so a folder that no writer has locked yet stays unlocked."""
-    if os.name != "posix" or not (writing or (folder / LOCK).is_file()):
-        yield
+def locked(folder: Path, *, writing: bool) -> Iterator[bool]:
+    """Waits for its turn. Gives True if the mount has refused to lock, so that only this process's threads wait."""
+    if folder in _held.get():
+        raise RuntimeError(
+            f"{folder} is being loaded by the code that this call interrupted, so it would wait for itself. The "
+            "checkpoint is unchanged. In a signal handler, save only once the load has returned."
+        )
+    with contextlib.ExitStack() as release:
+        release.callback(_held.set, _held.get())
+        _held.set((*_held.get(), folder))
+        turn = _turns.setdefault((os.getpid(), folder), threading.Lock())
+        with turn, _among_processes(folder / LOCK, writing) as is_refused:
+            yield is_refused
+
+
+@contextlib.contextmanager
+def _among_processes(path: Path, writing: bool) -> Iterator[bool]:
+    """The lock ends with its process. A reader writes nothing, so it takes none if no writer has made the file."""
+    if not _HAS_FLOCK or not (writing or path.is_file()):
+        yield False
         return
     import fcntl
 
-    if folder in _held.get():
-        raise RuntimeError(
-            f"{folder} is being saved or loaded by this very thread, which would wait for itself. In a signal "
-            "handler, set a flag and save from the loop, or save to another path."
-        )
-    with (folder / LOCK).open("ab" if writing else "rb") as file, contextlib.ExitStack() as release:
-        release.callback(_held.set, _held.get())
-        _held.set((*_held.get(), folder))
+    with path.open("ab" if writing else "rb") as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
-            release.callback(fcntl.flock, file, fcntl.LOCK_UN)  # closing is not enough if a child was forked meanwhile
+            yield not _flock(file.fileno(), fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
+        finally:
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if a child was forked meanwhile
+
+
+def _flock(descriptor: int, kind: int) -> bool:
+    """Takes the lock, or returns False on a mount that has none. It polls, so that Ctrl-C can cancel a waiting save."""
+    import fcntl
+
+    while True:
+        try:
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+            return True
+        except BlockingIOError:
+            stop_if_cancelled()
+            time.sleep(0.02)
         except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):  # a mount without locks
+            if error.errno not in (errno.ENOLCK, errno.EINVAL, *UNSUPPORTED):
                 raise
-        yield
+            return False

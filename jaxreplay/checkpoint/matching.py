@@ -1,6 +1,7 @@
 """Checks that a checkpoint holds what the caller expects, since nothing is cast or padded."""
 
 import re
+import warnings
 from collections.abc import Collection
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from jaxreplay.base.settings import is_concrete
 from jaxreplay.base.types import PyTree
 from jaxreplay.checkpoint.file_format import Json, describe_state, owners
-from jaxreplay.checkpoint.leaves import type_of
+from jaxreplay.checkpoint.leaves import type_of, wants_python_scalar
 from jaxreplay.states.buffer_states import State
 from jaxreplay.states.compatibility import instead_of
 
@@ -70,14 +71,26 @@ def check_leaf(name: str, entry: Json, target: Any) -> None:
     saved = _saved_type(entry)
     if saved != type_of(target):
         raise _mismatch(name, saved, type_of(target))
-    value = entry.get("value")
-    if type(value) is int and type(target) is not int and np.array(value).astype(target.dtype) != value:
-        raise _mismatch(name, value, f"{type_of(target)}, which cannot hold it")
-    if type(value) is float and type(target) is not float and np.finfo(target.dtype).max.item() < abs(value) < np.inf:
-        raise _mismatch(name, value, f"{type_of(target)}, which cannot hold it")
+    if "value" in entry and not wants_python_scalar(target):
+        _check_fit(name, entry["value"], target)
     for_jax = isinstance(target, jax.ShapeDtypeStruct)
     if for_jax and jax.dtypes.canonicalize_dtype(target.dtype, True) != target.dtype:
         raise ValueError(f"like{name}: JAX cannot hold {target.dtype} without jax_enable_x64. Pass a NumPy array.")
+
+
+def _check_fit(name: str, value: float, target: Any) -> None:
+    """A number that was saved from Python is about to become an array, because `like` has one in its place."""
+    if type(value) is int and not np.iinfo(target.dtype).min <= value <= np.iinfo(target.dtype).max:
+        raise _mismatch(name, value, f"{type_of(target)}, which cannot hold it")
+    if type(value) is float and np.isfinite(value):
+        if abs(value) > np.finfo(target.dtype).max.item():
+            raise _mismatch(name, value, f"{type_of(target)}, which cannot hold it")
+        if (rounded := np.array(value, target.dtype).item()) != value:
+            warnings.warn(
+                f"like{name}: the checkpoint has the Python number {value!r}, which becomes {rounded!r} in the "
+                f"{type_of(target)} that like has. To get it back exactly, put a Python number there in like.",
+                stacklevel=7,
+            )
 
 
 def _saved_type(entry: Json) -> str:

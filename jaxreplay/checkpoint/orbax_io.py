@@ -7,6 +7,7 @@ Orbax checkpoints, and a large one is cut along an axis that is not sharded.
 import contextlib
 import functools
 import math
+import os
 import re
 import tempfile
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxreplay.base.types import DType, Shape
+from jaxreplay.checkpoint import own_thread
 from jaxreplay.checkpoint.destinations import is_on_host, placement
 from jaxreplay.checkpoint.processes import is_local
 
@@ -63,21 +65,24 @@ def plan(arrays: dict[str, Any]) -> dict[str, Plan]:
 
 
 def write(arrays: dict[str, Any], plans: dict[str, Plan], folder: Path) -> None:
-    """Each part is read back at once, since Orbax has been seen to return without having written it."""
-    import orbax.checkpoint as ocp  # takes seconds, so only those who save pay for it
+    """Writes each part and reads it back at once, since Orbax has been seen to return without having written it."""
 
     def piece(name: str, start: int, stop: int) -> Any:
         cut = _cut(arrays[name], plans[name]["axis"], start, stop)
         return np.asarray(cut) if jax.process_count() > 1 and is_local(cut) else cut  # Orbax takes no local array then
 
-    with _orbax(folder) as (checkpointer, path):
+    with _plain_path(folder) as path:
         for part, pieces in _by_part(plans):
+            own_thread.stop_if_cancelled()
             items = {key: piece(name, start, stop) for name, key, start, stop in pieces}
-            checkpointer.save(path / str(part), ocp.args.PyTreeSave(items))
+            try:
+                _save(path / str(part), items)
+            except ValueError as error:
+                raise _as_os_error(error, folder) from error
             shardings = {key: None if is_local(item) else item.sharding for key, item in items.items()}
             del items
             try:
-                _restore(checkpointer, path / str(part), shardings)
+                _restore(path / str(part), shardings)
             except Exception as error:  # Orbax raises the bare class too
                 raise OSError(f"{folder} does not read back, so any earlier checkpoint stays: {error}") from error
 
@@ -107,38 +112,78 @@ def read_pieces(
     plans: dict[str, Plan], shardings: dict[str, Sharding | None], folder: Path
 ) -> Iterator[tuple[str, int, Any]]:
     """Yields an array's name, the start of a piece of it, and that piece, which is in NumPy if it has no sharding."""
-    with _orbax(folder) as (checkpointer, path):
+    with _plain_path(folder) as path:
         for part, pieces in _by_part(plans):
-            items = _restore(checkpointer, path / str(part), {key: shardings[name] for name, key, _, _ in pieces})
+            wanted = {key: shardings[name] for name, key, _, _ in pieces}
+            items = own_thread.run(functools.partial(_restore, path / str(part), wanted))
             for name, key, start, _ in pieces:
                 yield name, start, items.pop(key)
 
 
+def avoid_system_locks() -> None:
+    """From now on, has TensorStore lock a file by making another beside it, which works on a mount without locks.
+
+    Orbax has no option for this, so it goes into Orbax's private defaults. That is why only such a mount asks for it.
+    """
+    from orbax.checkpoint._src.serialization import tensorstore_utils
+
+    getattr(tensorstore_utils, "_DEFAULT_OCDBT_TS_CONTEXT", {})["file_io_locking"] = {"mode": "lockfile"}
+
+
 @contextlib.contextmanager
-def _orbax(folder: Path) -> Iterator[tuple[Any, Path]]:
-    """A checkpointer, and a path to `folder` that it reads as written.
+def _plain_path(folder: Path) -> Iterator[Path]:
+    """A path to `folder` that Orbax takes literally.
 
     Orbax globs its paths and TensorStore parses them as URLs, so a name such as `lr=[3,4]` is reached by a link.
     """
+    if _PLAIN_PATH.fullmatch(folder.as_posix()):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        link = Path(temporary, "checkpoint")
+        try:
+            link.symlink_to(folder.parent, target_is_directory=True)
+        except OSError as error:
+            raise OSError(
+                f"{folder.parent} has characters that Orbax would misread, and a link to it cannot be made ({error}). "
+                "Windows allows links only in Developer Mode. Choose a path of letters, digits, spaces and . _ - = , +"
+            ) from error
+        yield link / folder.name
+
+
+def _checkpointer() -> Any:
+    import orbax.checkpoint as ocp  # takes seconds, so only those who save or load pay for it
+
+    # By default Orbax renames a finished folder, which a mounted bucket cannot do. Our manifest makes that needless.
+    in_place = ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE, allow_legacy_atomic_rename=True)
+    return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(), atomicity_options=in_place)
+
+
+def _save(folder: Path, items: dict[str, Any]) -> None:
     import orbax.checkpoint as ocp
 
-    with contextlib.ExitStack() as stack:
-        if not _PLAIN_PATH.fullmatch(folder.as_posix()):
-            link = Path(stack.enter_context(tempfile.TemporaryDirectory()), "checkpoint")
-            link.symlink_to(folder.parent, target_is_directory=True)
-            folder = link / folder.name
-        yield stack.enter_context(ocp.Checkpointer(ocp.PyTreeCheckpointHandler())), folder
+    with _checkpointer() as checkpointer:
+        checkpointer.save(folder, ocp.args.PyTreeSave(items))
 
 
-def _restore(checkpointer: Any, folder: Path, shardings: dict[str, Sharding | None]) -> dict[str, Any]:
+def _restore(folder: Path, shardings: dict[str, Sharding | None]) -> dict[str, Any]:
     import orbax.checkpoint as ocp
 
     wanted = {
         key: ocp.ArrayRestoreArgs(sharding=sharding) if sharding else ocp.RestoreArgs(restore_type=np.ndarray)
         for key, sharding in shardings.items()
     }
-    items: dict[str, Any] = checkpointer.restore(folder, ocp.args.PyTreeRestore(restore_args=wanted))
+    with _checkpointer() as checkpointer:
+        items: dict[str, Any] = checkpointer.restore(folder, ocp.args.PyTreeRestore(restore_args=wanted))
     return items
+
+
+def _as_os_error(error: ValueError, folder: Path) -> OSError:
+    """TensorStore reports a failed write, as on a full disk, by a `ValueError` whose text has the system's code."""
+    if found := re.search(r"(?:OS error |os_error_code=')(\d+)", str(error)):
+        code = int(found[1])
+        return OSError(code, f"{os.strerror(code)}, so any earlier checkpoint stays", str(folder))
+    return OSError(f"{folder} could not be written, so any earlier checkpoint stays: {error}")
 
 
 def _is_whole(array: jax.Array, axis: int) -> bool:

@@ -17,6 +17,15 @@ def wait_for_all(stage: str) -> None:
         multihost_utils.sync_global_devices(f"jaxreplay-{stage}")
 
 
+def from_first(numbers: list[int]) -> list[int]:
+    """The first process's numbers, in every process. The others wait until it has them."""
+    if jax.process_count() == 1:
+        return numbers
+    from jax.experimental import multihost_utils
+
+    return list(map(int, multihost_utils.broadcast_one_to_all(np.array(numbers, np.int32))))
+
+
 def is_local(leaf: object) -> bool:
     """Whether this process has the whole leaf."""
     return bool(getattr(leaf, "is_fully_addressable", True))

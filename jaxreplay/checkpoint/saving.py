@@ -1,12 +1,13 @@
 """Saving any pytree that holds our states."""
 
 import functools
+import warnings
 
 import jax
 
 from jaxreplay.base.paths import PathLike
 from jaxreplay.base.types import PyTree
-from jaxreplay.checkpoint import directory, leaves, orbax_io, processes, state_as_arrays
+from jaxreplay.checkpoint import directory, leaves, orbax_io, own_thread, processes, state_as_arrays
 from jaxreplay.checkpoint.batch_axes import batch_axes_of
 from jaxreplay.checkpoint.file_format import Json, describe_state, named_parts
 from jaxreplay.states.buffer_states import State
@@ -15,9 +16,10 @@ from jaxreplay.states.buffer_states import State
 def save(path: PathLike, tree: PyTree) -> None:
     """Saves a pytree of states, arrays, keys and Python scalars to the folder `path`.
 
-    A checkpoint that is there already stays until the new one has been read back and is on disk. Other
-    threads and processes that save or load the same path wait their turn. States may be batched by
-    `vmap` or sharded; with several processes, all call this with a path that they share.
+    A checkpoint that is there already stays until the new one has been read back and is on disk. So whenever a save
+    fails or is killed, the old or the new checkpoint loads. Other threads and processes that save or load the same path
+    wait their turn. A signal handler may call it, also during another save. States may be batched by `vmap` or sharded;
+    with several processes, all call this with a path that they share.
 
     Args:
         path: The checkpoint's folder, which is made if need be.
@@ -26,6 +28,8 @@ def save(path: PathLike, tree: PyTree) -> None:
 
     Raises:
         FileExistsError: If `path` holds something other than a checkpoint. It is left untouched.
+        OSError: If the files cannot be written, as on a full disk.
+        RuntimeError: If Python is exiting, as in an `atexit` handler. Save in a `finally` block instead.
         ValueError: If `path` is a URL, or with several processes a leaf that is not sharded over them differs.
 
     Examples:
@@ -41,23 +45,30 @@ def save(path: PathLike, tree: PyTree) -> None:
 
 
 def save_with_notes(path: PathLike, tree: PyTree, notes: Json) -> None:
-    with jax.debug_nans(False), jax.debug_infs(False):  # a NaN that is only copied is no fault to report
-        parts = named_parts(tree)
-        for name, part in parts.items():
-            for leaf in jax.tree.leaves(part):
-                leaves.check_savable(name, leaf)
-        processes.require_alike(parts)
-        states, flat = _flattened(parts)
-        entries, stored = {}, {}
-        for name, leaf in flat.items():
-            entries[name], array = leaves.entry_for(leaf)
-            if array is not None:
-                stored[name] = array
-        plans = orbax_io.plan(stored)
-        for name, plan in plans.items():
-            entries[name]["array"] = plan
-        manifest = {"states": states, "leaves": entries, "notes": notes}
-        directory.commit(path, manifest, functools.partial(orbax_io.write, stored, plans))
+    if untidy := own_thread.run(functools.partial(_save, path, tree, notes)):
+        warnings.warn(
+            f"The checkpoint is saved, but {'; '.join(untidy)} could not be removed. The next save tries again.",
+            stacklevel=3,
+        )
+
+
+def _save(path: PathLike, tree: PyTree, notes: Json) -> list[str]:
+    parts = named_parts(tree)
+    for name, part in parts.items():
+        for leaf in jax.tree.leaves(part):
+            leaves.check_savable(name, leaf)
+    processes.require_alike(parts)
+    states, flat = _flattened(parts)
+    entries, stored = {}, {}
+    for name, leaf in flat.items():
+        entries[name], array = leaves.entry_for(leaf)
+        if array is not None:
+            stored[name] = array
+    plans = orbax_io.plan(stored)
+    for name, plan in plans.items():
+        entries[name]["array"] = plan
+    manifest = {"states": states, "leaves": entries, "notes": notes}
+    return directory.commit(path, manifest, functools.partial(orbax_io.write, stored, plans))
 
 
 def _flattened(parts: dict[str, PyTree]) -> tuple[Json, dict[str, PyTree]]:

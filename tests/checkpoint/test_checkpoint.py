@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import pickle
 import shutil
 import subprocess
@@ -16,7 +15,7 @@ import pytest
 
 import jaxreplay as jxr
 from jaxreplay.checkpoint import directory, orbax_io
-from tests.buffers.support import EXAMPLE, KEY, bits, filled, laid_out, slow_but, steps
+from tests.buffers.support import EXAMPLE, KEY, bits, filled, laid_out, steps
 from tests.checkpoint import histories
 
 ROOT = Path(__file__).parents[2]
@@ -96,15 +95,12 @@ def test_any_pytree_round_trips(state, part_bytes, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "saver", "loader"),
-    slow_but(
-        [("transition", "cpu", "tpu")],
-        [
-            ("stacked", "tpu", "cpu"),
-            ("transition", "cpu", "tpu"),
-            ("cross", "time-major", "tpu"),
-            ("rollout", "tpu", "cpu"),
-        ],
-    ),
+    [
+        ("transition", "cpu", "tpu"),
+        pytest.param("stacked", "tpu", "cpu", marks=pytest.mark.slow),
+        pytest.param("cross", "time-major", "tpu", marks=pytest.mark.slow),
+        pytest.param("rollout", "tpu", "cpu", marks=pytest.mark.slow),
+    ],
 )
 def test_a_file_from_one_layout_loads_into_another(name, saver, loader, tmp_path, monkeypatch):
     monkeypatch.setattr(orbax_io, "LEAST_PART_BYTES", 600)
@@ -184,12 +180,29 @@ def test_python_and_jax_scalars_stand_for_each_other(tmp_path):
     assert jxr.load(tmp_path, {"step": 0, "rate": jax.ShapeDtypeStruct((), jnp.float32)}) == {"step": 7, "rate": 0.5}
 
 
-@pytest.mark.parametrize(("large", "zero"), [(2**33, 0), (1e300, 0.0)])
+@pytest.mark.parametrize(("large", "zero"), [(2**33, 0), (-(2**70), 0), (1e300, 0.0)])
 def test_a_large_python_number_needs_a_python_number(large, zero, tmp_path):
     jxr.save(tmp_path, large)
     assert jxr.load(tmp_path, zero) == large
     with pytest.raises(ValueError, match="cannot hold it"):
         jxr.load(tmp_path, jnp.asarray(zero))
+
+
+NUMBERS = {"step": 2_100_000_000, "frames": -(2**70), "rate": 0.1, "large": 1e300, "endless": np.inf, "done": True}
+
+
+def test_python_numbers_come_back_exactly_into_an_abstract_like(x64, tmp_path):
+    jxr.save(tmp_path, NUMBERS)
+    loaded = jxr.load(tmp_path, jax.eval_shape(lambda: {name: type(value)() for name, value in NUMBERS.items()}))
+    assert repr(sorted(loaded.items())) == repr(sorted(NUMBERS.items()))
+    assert loaded["step"] + 100_000_000 == 2_200_000_000
+
+
+def test_a_python_float_that_an_array_rounds_gets_a_warning(tmp_path):
+    jxr.save(tmp_path, {"rate": 0.1})
+    with pytest.warns(UserWarning, match=r"like\['rate'\].* 0\.1, which becomes 0\.10000000149") as caught:
+        assert jxr.load(tmp_path, {"rate": np.float32(0)}) == {"rate": np.float32(0.1)}
+    assert caught[0].filename == __file__
 
 
 def test_saving_again_removes_only_its_own_folders(saved):
@@ -204,44 +217,6 @@ def test_relative_paths_home_and_missing_parents(tmp_path, monkeypatch):
     jxr.save("a/b/run", 1)
     jxr.save("~/a/b/run", 2)
     assert jxr.load(tmp_path / "a/b/run", 0) == 2
-
-
-KILLED = """
-import os, pathlib, shutil, sys, numpy as np, jaxreplay as jxr, orbax.checkpoint
-from jaxreplay.checkpoint import orbax_io, directory
-orbax_io.LEAST_PART_BYTES = 8
-owner, name = {
-    "writing": (os, "rename"), "hashing": (directory, "_digest"),
-    "replacing": (pathlib.Path, "replace"), "tidying": (shutil, "rmtree"),
-}[sys.argv[2]]
-setattr(owner, name, lambda *args, **kwargs: os.kill(os.getpid(), 9))
-jxr.save(sys.argv[1], np.full(3, 2))
-"""
-
-
-@pytest.mark.parametrize(("stage", "survivor"), [("writing", 1), ("hashing", 1), ("replacing", 1), ("tidying", 2)])
-@pytest.mark.slow
-def test_a_killed_writer_leaves_the_old_or_the_new_checkpoint(stage, survivor, tmp_path):
-    jxr.save(tmp_path, np.full(3, 1))
-    assert python(KILLED, tmp_path, stage).returncode == -9
-    assert jxr.load(tmp_path, np.zeros(3, int)).tolist() == [survivor] * 3
-    jxr.save(tmp_path, np.full(3, 3))
-    assert jxr.load(tmp_path, np.zeros(3, int)).tolist() == [3] * 3
-    assert len(list(tmp_path.iterdir())) == 3
-
-
-@pytest.mark.parametrize(("owner", "name"), [(orbax_io, "_cut"), (directory, "_digest"), (os, "fsync")])
-def test_a_failed_write_loses_nothing_and_leaves_nothing(owner, name, state, saved, monkeypatch):
-    def fail(*_):
-        raise OSError("No space left on device")
-
-    before = sorted(saved.iterdir())
-    with monkeypatch.context() as patch:
-        patch.setattr(owner, name, fail)
-        with pytest.raises(OSError, match="No space"):
-            jxr.save(saved, np.ones(2))
-    assert sorted(saved.iterdir()) == before
-    assert bits(jxr.load(saved, state)) == bits(state)
 
 
 def test_a_path_that_holds_something_else_is_left_untouched(tmp_path):

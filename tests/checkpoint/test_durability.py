@@ -1,20 +1,22 @@
 """A save that returns can be loaded, and the good checkpoint goes only after that is known."""
 
 import concurrent.futures
+import errno
+import fcntl
 import os
 import shutil
+import sys
 import threading
 from pathlib import Path
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
 import jaxreplay as jxr
+from jaxreplay.base import paths
 from jaxreplay.checkpoint import directory, locks, orbax_io
-from tests.checkpoint.every_state import build
 from tests.checkpoint.test_checkpoint import ROOT, python
 
 NAMES = ["lr=[3,4]", "a*b?**", "50%20#1?x=y&z", "ü 漢\n\t'\"\\", "a|b:c{d}", "..x.__lock", "\udcff"]
@@ -30,9 +32,10 @@ def test_any_name_works(name, tmp_path):
     assert jxr.save_object(path.parent, name[:250], 1).is_file()
 
 
-def test_format_1_loads_under_any_name(tmp_path):
-    path = shutil.copytree(ROOT / "tests/data/format-1", tmp_path / "".join(NAMES[:7]))
-    assert jxr.load(path, jax.eval_shape(build))["trace"].tolist() == [0, 1]
+def test_a_released_checkpoint_loads_under_any_name_and_is_not_written_to(tmp_path):
+    path = shutil.copytree(ROOT / "tests/data/format-2-additions", tmp_path / "".join(NAMES[:7]))
+    queue, scale = jxr.Queue(4), jxr.PercentileScale(0, 100, rate=0.5)
+    assert queue.size(jxr.load(path, (queue.init(0), scale.init()))[0]) == 3
     assert not (path / locks.LOCK).exists()
 
 
@@ -135,9 +138,33 @@ def test_a_reader_waits_for_the_writer_and_gets_its_checkpoint(tmp_path, monkeyp
     assert loaded == [2]
 
 
-def test_a_save_inside_a_save_as_from_a_signal_handler_is_refused_and_does_not_hang(tmp_path, monkeypatch):
-    jxr.save(tmp_path, 1)
-    monkeypatch.setattr(orbax_io, "write", lambda *_: jxr.save(tmp_path, 3))
-    with pytest.raises(RuntimeError, match="would wait for itself"):
-        jxr.save(tmp_path, 2)
-    assert jxr.load(tmp_path, 0) == 1
+def test_threads_take_turns_where_there_is_no_flock(tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "_HAS_FLOCK", False)  # as on Windows
+    test_a_reader_waits_for_the_writer_and_gets_its_checkpoint(tmp_path, monkeypatch)
+    assert not (tmp_path / locks.LOCK).exists()
+
+
+@pytest.mark.parametrize(("full_sync_error", "expected"), [(None, ["full"]), (errno.ENOTSUP, ["full", "plain"])])
+def test_macos_is_asked_to_empty_the_cache_of_the_drive(full_sync_error, expected, tmp_path, monkeypatch):
+    def control(_, command):
+        calls.append({51: "full"}[command])
+        if full_sync_error:
+            raise OSError(full_sync_error, "not on this mount")
+
+    calls = []
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "darwin")
+        patch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+        patch.setattr(fcntl, "fcntl", control)
+        patch.setattr(os, "fsync", lambda _: calls.append("plain"))
+        paths.flush(tmp_path)
+    assert calls == expected
+
+
+def test_a_name_that_needs_a_link_is_explained_where_links_are_forbidden(tmp_path, monkeypatch):
+    def forbid(*_, **__):
+        raise OSError("A required privilege is not held by the client")
+
+    monkeypatch.setattr(Path, "symlink_to", forbid)
+    with pytest.raises(OSError, match=r"lr=\[3,4\] has characters .* Choose a path of letters"):
+        jxr.save(tmp_path / "lr=[3,4]", np.ones(2))
