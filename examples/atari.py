@@ -1,7 +1,8 @@
 """Double DQN with Rainbow's replay on ale-py: prioritized 3-step transitions, with each frame stored once on the host.
 
-Actors step on a thread, and batches are drawn ahead onto JAX's default device. Ctrl-C saves the run, and the next
-start with the same --checkpoint goes on from there. On a CPU, expect it to run but not to play well.
+Actors step on a thread, and batches are drawn ahead onto JAX's default device. Ctrl-C or a scheduler's SIGTERM saves
+the run, and the next start with the same --checkpoint goes on from there. On a CPU, expect it to run but not to play
+well.
 """
 
 import argparse
@@ -9,7 +10,7 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
-import pathlib
+import os
 import signal
 import threading
 import time
@@ -46,6 +47,14 @@ def newest_frames(stacks):
     return stacks[:, -1]
 
 
+def store_device():
+    """The CPU, or the accelerator if JAX has no other back end, as with JAX_PLATFORMS=cuda."""
+    try:
+        return jax.devices("cpu")[0]
+    except RuntimeError:
+        return jax.devices()[0]
+
+
 class Run:
     def __init__(self, args):
         # ale-py gives stacks of one frame. The actors stack them as the buffer does, with zeros before a start.
@@ -61,8 +70,8 @@ class Run:
             sampler=jxr.Prioritized(alpha=0.5),
             min_size=args.warm_up,
         )
-        self.replay = jxr.Stateful(buffer, seed=args.seed, device=jax.devices("cpu")[0])
-        self.turns, self.warm, self.stop = threading.Semaphore(LEAD), threading.Event(), threading.Event()
+        self.replay = jxr.Stateful(buffer, seed=args.seed, device=store_device())
+        self.turns, self.warm, self.stopping = threading.Semaphore(LEAD), threading.Event(), False
         self.returns, self.seconds = collections.deque(maxlen=20), collections.Counter()
 
         frame = jax.ShapeDtypeStruct((84, 84), np.uint8)
@@ -70,17 +79,22 @@ class Run:
         params = self.network.init(jax.random.key(args.seed), jnp.zeros((1, STACK, *frame.shape)))
         self.agent = {"params": params, "target": params, "optimizer": OPTIMIZER.init(params)}
         self.steps = self.updates = 0
-        if pathlib.Path(args.checkpoint).exists():
-            with jax.default_device(jax.devices("cpu")[0]):
+        try:
+            with jax.default_device(store_device()):
                 run = jxr.load(args.checkpoint, self.parts(jax.eval_shape(buffer.init, example)))
-            if run["game"] != args.game:
-                raise SystemExit(f"--game: {args.checkpoint} is a run on {run['game']}, not on {args.game}.")
-            self.agent, self.steps, self.updates = run["agent"], run["steps"], run["updates"]
-            self.replay.state, self.replay.key = run["replay"], run["key"]
-            self.replay.end_episodes()  # no checkpoint holds the games that were open
-            print(f"going on from update {self.updates}, with {len(self.replay)} steps to replay")
-        else:
+        except FileNotFoundError:  # this is the first start, or the first save was killed
             self.replay.init(example)
+            return
+        if run["game"] != args.game:
+            raise SystemExit(f"--game: {args.checkpoint} is a run on {run['game']}, not on {args.game}.")
+        self.agent, self.steps, self.updates = run["agent"], run["steps"], run["updates"]
+        self.replay.state, self.replay.key = run["replay"], run["key"]
+        self.replay.end_episodes()  # no checkpoint holds the games that were open
+        print(f"going on from update {self.updates}, with {len(self.replay)} steps to replay")
+
+    def stop(self, *_):
+        """Also the signal handler, so it takes no lock: the code that it interrupts might hold that."""
+        self.stopping = True
 
     def parts(self, state):
         counts = {"game": self.args.game, "steps": self.steps, "updates": self.updates}
@@ -115,7 +129,7 @@ class Run:
         """The actors' thread."""
         obs = newest_frames(self.envs.reset(seed=self.args.seed + self.steps)[0])
         frames, reset, totals = jax.vmap(jxr.FrameStack(STACK).init)(obs), np.ones(NUM_ENVS, bool), np.zeros(NUM_ENVS)
-        while not self.stop.is_set():
+        while not self.stopping:
             frames, action = self.act(self.agent["params"], frames, obs, reset, self.steps)
             result = self.envs.step(action)
             obs, reset, step = newest_frames(result.obs), result.reset, result.transition
@@ -135,7 +149,7 @@ class Run:
         """Learns until `stop` or the last update. Returns how many updates were timed, and their seconds."""
         args, first, start = self.args, self.updates, time.perf_counter()
         with self.replay.batches(BATCH_SIZE) as batches, tqdm(initial=first, total=args.updates, unit="update") as bar:
-            while self.updates < args.updates and not self.stop.is_set():
+            while self.updates < args.updates and not self.stopping:
                 with self.timed("next"):
                     batch = next(batches)
                 self.agent, errors = jax.block_until_ready(self.learn(self.agent, batch))
@@ -166,18 +180,21 @@ def main():
     parser.add_argument("--checkpoint", default="atari.checkpoint", help="a folder; each save replaces it")
     args = parser.parse_args()
 
+    # By default JAX claims three quarters of a GPU at its first use, which fails if another program is using it.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     run = Run(args)
     # Stopping between updates keeps the counts in step with the agent. The replay is safe at any moment.
-    signal.signal(signal.SIGINT, lambda *_: run.stop.set())
+    signal.signal(signal.SIGINT, run.stop)
+    signal.signal(signal.SIGTERM, run.stop)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         actors = pool.submit(run.collect)
-        actors.add_done_callback(lambda _: run.stop.set())
+        actors.add_done_callback(run.stop)
         try:
-            while not (run.warm.wait(0.1) or run.stop.is_set()):
+            while not (run.warm.wait(0.1) or run.stopping):
                 pass
             updates, seconds = run.train()
         finally:
-            run.stop.set()
+            run.stop()
             run.turns.release()
     jxr.save(args.checkpoint, run.parts(state := run.replay.state))
     actors.result()

@@ -51,13 +51,14 @@ def test_offline_to_online_records_a_dataset_and_learns(tmp_path, monkeypatch):
     assert (tmp_path / "jaxreplay/pendulum/mediocre-v0/data").is_dir()
 
 
-def test_atari_saves_at_ctrl_c_and_goes_on(tmp_path):
+def test_atari_saves_at_sigterm_and_goes_on(tmp_path):
+    (tmp_path / "atari.checkpoint/jaxreplay-arrays-1").mkdir(parents=True)  # as a killed first save leaves it
     command = [sys.executable, ROOT / "examples/atari.py", "--capacity", "2000", "--warm-up", "200"]
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}, "text": True}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options) as first:
         # In text mode, each refresh of the progress bar reads as a line.
         assert any(re.search(r" [1-9]\d*/2500000", line) for line in first.stderr)
-        first.send_signal(signal.SIGINT)
+        first.send_signal(signal.SIGTERM)
         output, errors = first.communicate(timeout=300)
     assert first.returncode == 0, errors
     updates, steps = map(int, re.search(r"saved update (\d+), with (\d+) steps", output).groups())
