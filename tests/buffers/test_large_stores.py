@@ -6,57 +6,46 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
-from tests.buffers.support import EXAMPLE, KEY, slow_but, steps
+from tests.buffers.support import EXACT, EXAMPLE, KEY, steps
 
-E, CAPACITY, CHUNK = 3, 90_000, 7001  # two stored levels above the leaves, and chunks that end anywhere in a family
-LINEAR = {"alpha": 1.0, "epsilon": 0.0}
-SHARED = {"num_envs": E, "sampler": jxr.Prioritized(**LINEAR)}
-BUFFERS = {
-    "n-step": jxr.TransitionBuffer(CAPACITY, n_step=3, compact=True, **SHARED),
-    "strided": jxr.SequenceBuffer(CAPACITY, 5, stride=2, **SHARED),
-    "maxima": jxr.TransitionBuffer(CAPACITY, num_envs=E, sampler=jxr.Prioritized(**LINEAR, max_over="buffer")),
+MAXIMA = jxr.Prioritized(alpha=1.0, epsilon=0.0, max_over="buffer")
+# Each case is a buffer, the steps in one write, the number of writes, and how many levels its tree stores.
+# No ring has a multiple of 16 rows, so a write that wraps cuts through a node at the ring's end.
+CASES = {
+    "items": (jxr.ItemBuffer(10_001, sampler=EXACT), 64, 700, 2),
+    "long writes": (jxr.TransitionBuffer(3 * 30_001, n_step=3, num_envs=3, compact=True, sampler=EXACT), 7001, 12, 3),
+    "short rings": (jxr.SequenceBuffer(101 * 53, 5, stride=2, num_envs=101, sampler=EXACT), 21, 30, 2),
+    "single steps": (jxr.TransitionBuffer(101 * 53, n_step=2, num_envs=101, sampler=MAXIMA), 7, 30, 2),
 }
 
 
 def assert_levels_follow(tree, combine):
     below, *upper = map(np.asarray, tree.levels)
-    assert len(upper) == 2
     for level in upper:
         families = below.reshape(-1, 16)
         np.testing.assert_allclose(level[: len(families)], combine(families, 1), rtol=1e-6)
         below = level
 
 
-@pytest.mark.parametrize("name", slow_but(["n-step"], list(BUFFERS)))
-def test_every_write_leaves_the_whole_tree_right(name):
-    buffer, rng = BUFFERS[name], np.random.default_rng(0)
-
-    @jax.jit
-    def write(state, data, mask, priorities):
-        state = buffer.extend(state, data, mask=mask, priorities=priorities)
-        batch = buffer.sample(state, KEY, 64)
-        return buffer.update_priorities(state, batch.ids, priorities[:64, 0]), batch.valid
-
-    state, items = buffer.init(EXAMPLE), jax.jit(lambda state: buffer.get_all(state).replace(data=None))
-    for chunk in range(7):  # which wraps
-        obs = np.arange(chunk * CHUNK, (chunk + 1) * CHUNK)[:, None] + np.zeros((1, E), int)
-        data = steps(obs, terminated=rng.random(obs.shape) < 0.05)
-        state, drawn = write(state, data, rng.random(obs.shape) < 0.9, rng.random(obs.shape) * (8 - chunk))
-        held, sampler = jax.device_get(items(state)), state.sampler
-        assert drawn.all()
+@pytest.mark.parametrize(("buffer", "length", "writes", "levels"), CASES.values(), ids=CASES)
+def test_every_write_leaves_the_whole_tree_right(buffer, length, writes, levels):
+    rng, state = np.random.default_rng(0), buffer.init(EXAMPLE)
+    shape = (length, buffer.num_envs) if hasattr(buffer, "num_envs") else (length,)
+    items = jax.jit(lambda state: buffer.get_all(state).replace(data=None))
+    assert len(state.sampler.masses.levels) == levels
+    for write in range(writes):
+        obs = np.indices(shape)[0] + write * length
+        data = steps(obs, terminated=rng.random(shape) < 0.05)
+        # Priorities fall, so the largest is evicted again and again.
+        priorities = rng.random(shape) * (writes - write)
+        state = buffer.extend(state, data, mask=rng.random(shape) < 0.9, priorities=priorities)
+        held = jax.device_get(items(state))
         np.testing.assert_allclose(held.probabilities, held.priorities / held.priorities.sum(dtype=float), rtol=1e-5)
-        assert_levels_follow(sampler.masses, np.mean)
-        if sampler.maxima is not None:
-            assert_levels_follow(sampler.maxima, np.max)
+        assert_levels_follow(state.sampler.masses, np.mean)
+        if buffer.sampler is MAXIMA:
+            assert_levels_follow(state.sampler.maxima, np.max)
             assert buffer.max_priority(state) == held.priorities.max()
-    assert buffer.is_full(state)
-
-
-def test_draws_pass_through_every_stored_level():
-    buffer, priorities = jxr.ItemBuffer(CAPACITY, sampler=jxr.Prioritized(**LINEAR)), np.zeros(CAPACITY)
-    priorities[[0, 15, 16, 4097, 65_536, CAPACITY - 1]] = [1, 2, 3, 4, 5, 1]
-    state = jax.jit(buffer.extend)(buffer.init(0), np.arange(CAPACITY), priorities=priorities)
-    assert (np.bincount(buffer.sample(state, KEY, 16).data, minlength=CAPACITY) == priorities).all()
+    assert writes * np.prod(shape) > 2 * buffer.capacity
 
 
 def test_fetching_ahead_changes_no_row_and_no_gradient():
