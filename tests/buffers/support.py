@@ -1,4 +1,8 @@
-"""Small helpers for the buffers' tests."""
+"""Small helpers for the buffers' tests, and a catalogue of buffers that they share.
+
+Each new buffer, example or shape costs about a second to compile, so a test takes these where it can.
+Settings that fix no shape (`gamma`, `alpha`, `beta`, `min_size`) may differ at no cost.
+"""
 
 import contextlib
 import dataclasses
@@ -15,6 +19,14 @@ from jaxreplay.storage import layout
 KEY = np.array([0, 7], np.uint32)
 EXAMPLE = jxr.Transition(0, 0, 0.0, 0, terminated=False, truncated=False)
 EXACT = jxr.Prioritized(alpha=1.0, beta=1.0, epsilon=0.0)
+
+ITEMS = jxr.ItemBuffer(8)
+ONE_STEP = jxr.TransitionBuffer(8, gamma=0.5)
+THREE_STEP = jxr.TransitionBuffer(8, n_step=3, gamma=0.5)
+STACKED = jxr.TransitionBuffer(8, frame_stack=3)
+TWO_ENVS = jxr.TransitionBuffer(8, num_envs=2)
+EPISODES = jxr.EpisodeBuffer(8, 4)
+DRAWS = 400  # a batch size that is enough to show every item of these
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +51,7 @@ def laid_out(name):
 def slow_but(quick, cases):
     """Parameters, of which all but the `quick` ones are left to `make test-slow`."""
     values = [case if isinstance(case, tuple) else (case,) for case in cases]
-    marks = [pytest.mark.slow, pytest.mark.further]
+    marks = [pytest.mark.slow]
     return [pytest.param(*v, marks=marks * (c not in quick)) for c, v in zip(cases, values, strict=True)]
 
 
@@ -58,6 +70,15 @@ def filled(buffer, data, **options):
     return buffer.extend(buffer.init(EXAMPLE), data, **options)
 
 
+def added(buffer, data, **options):
+    """Like `filled`, but one step at a time, so that data of every length shares one compiled program."""
+    state = buffer.init(EXAMPLE)
+    for t in range(len(data.terminated)):
+        step = jax.tree.map(lambda leaf, t=t: leaf[t], data)
+        state = buffer.add(state, step, **{name: np.asarray(value)[t] for name, value in options.items()})
+    return state
+
+
 def held(buffer, state):
     """The items on offer, in NumPy."""
     batch = jax.device_get(buffer.get_all(state))
@@ -68,6 +89,13 @@ def with_priorities(priorities, sampler=EXACT, capacity=None):
     """An `ItemBuffer` and a state that holds 0, 1, 2, ... at these priorities."""
     buffer = jxr.ItemBuffer(capacity or len(priorities), sampler=sampler)
     return buffer, buffer.extend(buffer.init(0), np.arange(len(priorities)), priorities=priorities)
+
+
+def ranked(priorities, sampler=EXACT):
+    """Like `with_priorities`, but always of capacity 8, so that all calls share their compiled programs."""
+    buffer, items = jxr.ItemBuffer(8, sampler=sampler), np.arange(8)
+    priorities, mask = np.resize(np.float32(priorities), 8), items < len(priorities)
+    return buffer, buffer.extend(buffer.init(0), items, mask=mask, priorities=priorities)
 
 
 def bits(tree):

@@ -1,7 +1,6 @@
 """`extent`, `read` and `overwrite`, and the settings that act when reading, in small cases worked by hand."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +8,29 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
-from tests.buffers.support import KEY, assert_same, filled, held, steps
+from tests.buffers.support import (
+    DRAWS,
+    EPISODES,
+    EXAMPLE,
+    KEY,
+    STACKED,
+    THREE_STEP,
+    added,
+    assert_same,
+    filled,
+    held,
+    slow_but,
+    steps,
+)
+from tests.buffers.support import ONE_STEP as BUFFER
 
-BUFFER = jxr.TransitionBuffer(8, gamma=0.5)
-EPISODES = steps([1, 2, 3, 11, 12, 13, 14], terminated=[0, 0, 1, 0, 0, 0, 0])
+SPLIT = jxr.EpisodeBuffer(8, 3, frame_stack=2)
+STEPS = steps([1, 2, 3, 11, 12, 13, 14], terminated=[0, 0, 1, 0, 0, 0, 0])
 
 
 @pytest.fixture(scope="module")
 def state():
-    return filled(BUFFER, EPISODES)
+    return added(BUFFER, STEPS)
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +40,8 @@ def ids(state):
 
 @pytest.mark.parametrize("flag", ["terminated", "truncated"])
 def test_an_action_chunk_stops_at_the_end(flag):
-    buffer = jxr.TransitionBuffer(8, n_step=3, gamma=0.5)
-    state = filled(buffer, steps([1, 2, 3, 9], reward=[1, 2, 4, 8], **{flag: [0, 0, 1, 0]}))
+    buffer = THREE_STEP
+    state = added(buffer, steps([1, 2, 3, 9], reward=[1, 2, 4, 8], **{flag: [0, 0, 1, 0]}))
     second = held(buffer, state)[1]
     chunk = buffer.read(state, second.ids, range(3))
     assert (chunk.data.action.tolist(), chunk.mask.tolist()) == ([2, 3, 0], [True, True, False])
@@ -41,13 +54,13 @@ def test_burn_in_reads_no_other_episode(state, ids):
 
 
 def test_stacks_padded_with_the_first_frame():
-    buffer = jxr.TransitionBuffer(8, frame_stack=3, frame_padding="edge")
-    assert held(buffer, filled(buffer, steps([5, 6, 7]))).data.obs.tolist() == [[5, 5, 5], [5, 5, 6], [5, 6, 7]]
+    buffer = dataclasses.replace(STACKED, frame_padding="edge")
+    assert held(buffer, added(buffer, steps([5, 6, 7]))).data.obs.tolist() == [[5, 5, 5], [5, 5, 6], [5, 6, 7]]
 
 
 def test_a_zero_sum_game():
-    buffer, ends = jxr.TransitionBuffer(8, n_step=2, gamma=-1), [0, 0, 1]
-    batch = held(buffer, filled(buffer, steps([1, 2, 4], next_obs=[10, 20, 30], terminated=ends)))
+    buffer, ends = dataclasses.replace(THREE_STEP, horizon=2, gamma=-1.0), [0, 0, 1]
+    batch = held(buffer, added(buffer, steps([1, 2, 4], next_obs=[10, 20, 30], terminated=ends)))
     assert (batch.data.reward + batch.discount * batch.data.next_obs).tolist() == [19, -2, 4]
     game = {"terminated": ends, "truncated": None, "gamma": -1}
     assert jxr.n_step_returns([1, 2, 4], [10, 20, 30], **game, n=2).tolist() == [19, -2, 4]
@@ -56,8 +69,8 @@ def test_a_zero_sum_game():
 
 
 def test_a_traced_horizon_is_clipped_and_changes_no_offer():
-    buffer = jxr.TransitionBuffer(8, n_step=3, gamma=0.5)
-    state = filled(buffer, steps([1, 2, 4, 8]))
+    buffer = THREE_STEP
+    state = added(buffer, steps([1, 2, 4, 8]))
     batch = jax.vmap(lambda horizon: dataclasses.replace(buffer, horizon=horizon).newest(state, 3))(np.arange(5))
     assert batch.valid.tolist() == [[True, True, False]] * 5
     assert batch.data.reward[:, 0].tolist() == [1, 1, 2, 3, 3]
@@ -65,12 +78,13 @@ def test_a_traced_horizon_is_clipped_and_changes_no_offer():
     assert batch.discount[:, 0].tolist() == [0.5, 0.5, 0.25, 0.125, 0.125]
 
 
-def test_ids_and_offsets_may_have_any_axes(state, ids, x64):
-    state, grid = filled(BUFFER, EPISODES), ids[:6].reshape(2, 3)
+def test_ids_and_offsets_may_have_any_axes(state, ids):
+    grid = ids[:6].reshape(2, 3)
     assert BUFFER.extent(state, grid).before.tolist() == [[0, 1, 2], [0, 1, 2]]
-    assert BUFFER.read(state, ids[4], -1).data.obs == 11
+    assert BUFFER.read(state, ids[4], -1, pad="edge").data.obs == 11
     assert BUFFER.read(state, grid, np.ones((2, 3), np.int8)).data.obs.tolist() == [[2, 3, 0], [12, 13, 14]]
-    assert BUFFER.read(state, grid, np.zeros((2, 3, 4, 5), int), pad="edge").mask.shape == (2, 3, 4, 5)
+    many = jax.eval_shape(lambda: BUFFER.read(state, grid, np.zeros((2, 3, 4, 5), int), pad="edge"))
+    assert many.mask.shape == (2, 3, 4, 5)
     assert BUFFER.read(state, ids[6], range(0, -4, -2)).data.obs.tolist() == [14, 12]
     assert BUFFER.read(state, ids, range(0)).data.obs.shape == (7, 0)
     assert_same(BUFFER.overwrite(state, ids[:0], reward=np.zeros(0)), state)
@@ -82,19 +96,18 @@ def test_a_far_offset_does_not_wrap_into_the_episode(far, state, ids):
     assert (window.mask, window.data.obs) == (False, 14 if far > 0 else 11)
 
 
-@pytest.mark.parametrize("capacity", [8, 2**15], ids=["two-byte marks", "four-byte marks"])
 @pytest.mark.parametrize(
-    "kind", [jxr.TransitionBuffer, functools.partial(jxr.EpisodeBuffer, max_length=3)], ids=["endless", "split"]
+    "buffer",
+    slow_but([SPLIT], [SPLIT, dataclasses.replace(SPLIT, capacity=2**15), STACKED]),
+    ids=["split", "split with four-byte marks", "endless"],
 )
-@pytest.mark.slow
-def test_an_episode_may_outlast_any_counter(kind, capacity):
-    buffer = kind(capacity, frame_stack=2)
+def test_an_episode_may_outlast_any_counter(buffer):
+    extend = jax.jit(buffer.extend)  # which splits a long episode, where an eager call would raise
 
-    @jax.jit
     def look(position):
-        state = filled(buffer, steps(np.arange(3)))
-        state = buffer.clear(state.replace(store=state.store.replace(position=position[None])))
-        state = buffer.extend(buffer.extend(state, steps(np.arange(5))), steps(np.arange(5, 10)))
+        state = extend(buffer.init(EXAMPLE), steps(np.arange(5)))
+        state = buffer.clear(state.replace(store=state.store.replace(position=jnp.asarray(position[None]))))
+        state = extend(extend(state, steps(np.arange(5))), steps(np.arange(5, 10)))
         batch = buffer.newest(state, 10)
         return batch, buffer.extent(state, batch.ids), buffer.read(state, batch.ids, range(-10, 10))
 
@@ -105,8 +118,13 @@ def test_an_episode_may_outlast_any_counter(kind, capacity):
 @pytest.mark.parametrize("capacity", [2**14, 2**14 + 1])
 def test_an_extent_reaches_across_a_whole_ring(capacity):
     buffer = jxr.TransitionBuffer(capacity)
-    state = filled(buffer, steps(np.arange(2**14 + 100)))
-    extent = buffer.extent(state, buffer.get_all(state).ids[np.array([0, -1])])
+
+    @jax.jit
+    def extents(data):
+        state = filled(buffer, data)
+        return buffer.extent(state, buffer.get_all(state).ids[np.array([0, -1])])
+
+    extent = extents(steps(np.arange(2**14 + 100)))
     assert (extent.before.tolist(), extent.after.tolist()) == ([0, capacity - 1], [capacity - 1, 0])
 
 
@@ -133,13 +151,13 @@ def test_overwrite_may_stand_inside_a_loss(state, ids):
         new = BUFFER.overwrite(state, ids[1], reward=reward)
         return jnp.sum(BUFFER.read(new, ids[0], range(3)).data.reward ** 2)
 
-    assert jax.value_and_grad(loss)(5.0) == (1 + 25 + 9, 10)
+    assert jax.jit(jax.value_and_grad(loss))(5.0) == (1 + 25 + 9, 10)
 
 
 def test_a_step_of_an_episode_is_overwritten_by_its_offset():
-    buffer = jxr.EpisodeBuffer(8, 4)
-    state = buffer.end_episodes(filled(buffer, EPISODES))
-    batch = buffer.sample_steps(state, KEY, 100)
+    buffer = EPISODES
+    state = buffer.end_episodes(added(buffer, STEPS))
+    batch = buffer.sample_steps(state, KEY, DRAWS)
     state = buffer.overwrite(state, batch.ids, offsets=batch.offsets, reward=-batch.data.obs)
     assert held(buffer, state).totals.tolist() == [-6, -50]
 

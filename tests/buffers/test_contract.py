@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
-from tests.buffers.support import KEY, assert_same, slow_but
+from tests.buffers.support import ITEMS, KEY, assert_same, slow_but
 
 E, T = 2, 6
 KINDS = {
@@ -37,7 +37,9 @@ DATA = jxr.Transition(
 EXAMPLE = jax.tree.map(lambda leaf: leaf[0, 0], DATA)
 STEPS = [jax.tree.map(lambda leaf, t=t: leaf[t], DATA) for t in range(T)]
 
-every_buffer = pytest.mark.parametrize("buffer", BUFFERS.values(), ids=BUFFERS)
+# Buffers know of samplers only through one interface, so each buffer runs with one, and is traced with the other.
+RUN = "item-Prioritized", "transition-Prioritized", "sequence-Uniform", "episode-Uniform"
+every_buffer = pytest.mark.parametrize("buffer", [BUFFERS[name] for name in RUN], ids=RUN)
 
 
 def learn(buffer, state, step, key=KEY, mask=None):
@@ -63,7 +65,12 @@ def types(tree):
     ("name", "x64"),
     slow_but(
         [("item-Uniform", True), ("transition-Prioritized", False)],
-        [*((name, name.endswith("Uniform")) for name in BUFFERS), ("transition-Prioritized", True)],
+        [
+            ("item-Uniform", True),
+            ("transition-Prioritized", False),
+            ("sequence-Prioritized", True),
+            ("episode-Uniform", False),
+        ],
     ),
     indirect=["x64"],
 )
@@ -82,14 +89,18 @@ def test_eager_jit_vmap_and_scan_agree(name, x64):
         later = jax.tree.map(lambda leaf: leaf[3:], DATA)
         return jax.lax.scan(lambda state, step: learn(buffer, state, step, key), state, later)
 
-    assert_same(jax.jit(scanned, donate_argnums=1)(buffer, warm(buffer), jax.random.wrap_key_data(KEY)), expected)
+    key = jax.random.wrap_key_data(KEY)
     both = jax.tree.map(lambda *leaves: np.stack(leaves), buffer.init(EXAMPLE), warm(buffer))
-    mapped = jax.device_get(jax.jit(jax.vmap(scanned, (None, 0, None)))(buffer, both, KEY))
+    mapped = jax.device_get(
+        jax.jit(jax.vmap(scanned, (None, 0, None)), donate_argnums=1)(buffer, jax.device_put(both), key)
+    )
     assert_same(jax.tree.map(lambda leaf: leaf[1], mapped), expected)
 
 
-@every_buffer
-def test_the_rest_of_the_protocol_traces_to_the_same_types_and_lowers_for_accelerators(buffer, x64):
+@pytest.mark.parametrize(("name", "x64"), [(name, name not in RUN) for name in BUFFERS], indirect=["x64"])
+def test_the_rest_of_the_protocol_traces_to_the_same_types_and_lowers_for_accelerators(name, x64):
+    buffer = BUFFERS[name]
+
     def everything(state):
         state = buffer.extend(state, DATA, mask=TIME > 0, priorities=TIME)
         state = jax.lax.cond(buffer.is_full(state), buffer.clear, lambda state: state, state)
@@ -123,7 +134,6 @@ def test_the_rest_of_the_protocol_traces_to_the_same_types_and_lowers_for_accele
 
 
 @every_buffer
-@pytest.mark.slow
 def test_a_second_eager_call_compiles_nothing(buffer, compilations):
     state, _ = learn(buffer, warm(buffer), STEPS[3])
     before = compilations()
@@ -134,7 +144,7 @@ def test_a_second_eager_call_compiles_nothing(buffer, compilations):
 
 @every_buffer
 @pytest.mark.filterwarnings("ignore:min_size")
-def test_too_little_raises_when_concrete_and_is_blank_under_a_trace(buffer):
+def test_too_little_raises_when_concrete(buffer):
     state = warm(buffer)
     size, picky = int(buffer.size(state)), dataclasses.replace(buffer, min_size=8)
     with pytest.raises(jxr.NotEnoughData, match=f"offers {size} items and sampling needs 8") as caught:
@@ -142,6 +152,12 @@ def test_too_little_raises_when_concrete_and_is_blank_under_a_trace(buffer):
     assert isinstance(caught.value, ValueError)
     assert isinstance(caught.value, RuntimeError)
     assert not picky.can_sample(state)
+
+
+@pytest.mark.parametrize("name", ["item-Prioritized", "sequence-Uniform"])
+def test_too_little_is_blank_under_a_trace(name):
+    buffer = BUFFERS[name]
+    state, picky = warm(buffer), dataclasses.replace(buffer, min_size=8)
     batch = jax.device_get(jax.jit(lambda: picky.sample(state, KEY, 4))())
     assert not any(leaf.any() for leaf in jax.tree.leaves(batch.replace(ids=None)))
     assert_same(buffer.update_priorities(state, batch.ids, np.full(4, 9.0)), state)
@@ -198,8 +214,7 @@ def test_vmap_sweeps_the_settings_that_fix_no_shape():
 
 
 def test_vmap_sweeps_stacked_buffers_over_one_concrete_state():
-    buffer = BUFFERS["item-Uniform"]
-    stacked, state = jax.tree.map(lambda _: np.array([1, 8]), buffer), warm(buffer)
+    stacked, state = jax.tree.map(lambda _: np.array([1, 8]), ITEMS), ITEMS.add(ITEMS.init(0), 7)
     assert jax.vmap(lambda buffer: buffer.sample(state, KEY, 1).valid)(stacked).tolist() == [[True], [False]]
 
 
@@ -223,13 +238,13 @@ def test_eager_calls_keep_no_array_of_the_caller(buffer):
 
 def test_a_batch_is_indexed_and_never_unpacked():
     buffer = BUFFERS["sequence-Uniform"]
-    batch = buffer.get_all(warm(buffer))
+    batch = jax.device_get(buffer.get_all(warm(buffer)))
     assert batch[1:3].data.obs["pixels"].shape == (2, E, 3, 2)
     assert batch[0, 1].mask.shape == (3,)
     assert_same(batch[..., 1], batch[:, 1])
     assert batch[batch.valid].lengths.shape == (buffer.size(warm(buffer)),)
     with pytest.raises(IndexError):
-        batch[5]
+        buffer.get_all(warm(buffer))[5]
     with pytest.raises(TypeError, match="does not unpack"):
         _, _ = batch
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
-from tests.buffers.support import EXAMPLE, KEY, filled, held, steps, with_priorities
+from tests.buffers.support import EPISODES, EXAMPLE, KEY, TWO_ENVS, added, held, ranked, steps
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ PAIR = steps([1, 2])
     ],
 )
 def test_bad_data(data, options, message, traced):
-    buffer = jxr.TransitionBuffer(8, num_envs=2)
+    buffer = TWO_ENVS
     state = buffer.add(buffer.init(EXAMPLE), PAIR)
     with pytest.raises((ValueError, TypeError), match=message):
         (jax.jit(buffer.add, donate_argnums=0) if traced else buffer.add)(state, data, **options)
@@ -92,7 +92,7 @@ def test_bad_data(data, options, message, traced):
 
 
 def test_flags_may_be_numbers_but_only_0_or_1():
-    buffer = jxr.TransitionBuffer(8, num_envs=2)
+    buffer = TWO_ENVS
     state = buffer.add(buffer.init(EXAMPLE), steps([1, 2], terminated=[1.0, 0.0]), mask=[1, 1])
     assert held(buffer, state).data.terminated.tolist() == [True, False]
     with pytest.raises(ValueError, match=r"data.terminated: expected only 0 or 1, got 0.99"):
@@ -130,7 +130,7 @@ def test_casts(store, value, allowed):
 
 def test_a_state_serves_only_the_settings_that_made_it():
     buffer = jxr.TransitionBuffer(8, n_step=2, gamma=0.5, sampler=jxr.Prioritized())
-    state = filled(buffer, steps([1, 2]))
+    state = added(buffer, steps([1, 2]))
     for name, value in {"capacity": 9, "n_step": 1, "frame_stack": 2, "compact": True, "num_envs": 1}.items():
         with pytest.raises(ValueError, match=f"{name}: the state was made with"):
             dataclasses.replace(buffer, **{name: value}).size(state)
@@ -145,8 +145,8 @@ def test_a_state_serves_only_the_settings_that_made_it():
 
 
 def test_bad_calls():
-    buffer, state = with_priorities([1.0, 2.0])
-    ids = buffer.get_all(state).ids
+    buffer, state = ranked([1.0, 2.0])
+    ids = held(buffer, state).ids
     for call, message in [
         (lambda: buffer.sample(KEY, state, 2), "state: expected the BufferState"),
         (lambda: buffer.sample(state, KEY, 0), "batch_size"),
@@ -168,30 +168,30 @@ def test_bad_calls():
 
 @pytest.mark.filterwarnings("ignore:min_size")
 def test_a_full_buffer_below_min_size_names_the_units():
-    buffer = jxr.EpisodeBuffer(8, 2, min_size=5)
+    buffer = dataclasses.replace(EPISODES, min_size=5)
     with pytest.raises(jxr.NotEnoughData, match=r"offers 4 items .* It is full, .* counts items"):
-        buffer.sample(filled(buffer, steps(range(8), terminated=[0, 1] * 4)), KEY, 2)
+        buffer.sample(added(buffer, steps(range(8), terminated=[0, 1] * 4)), KEY, 2)
 
 
 def test_a_donated_state_is_refused():
-    buffer, state = with_priorities([1.0, 2.0])
+    buffer, state = ranked([1.0, 2.0])
     jax.jit(buffer.clear, donate_argnums=0)(state)
     with pytest.raises(ValueError, match="state: it was donated"):
         buffer.size(state)
 
 
 def test_an_example_with_a_batch_axis_is_blamed():
-    buffer = jxr.TransitionBuffer(8, num_envs=2)
+    buffer = TWO_ENVS
     state = jax.eval_shape(buffer.init, EXAMPLE.replace(reward=np.zeros(2)))
     with pytest.raises(ValueError, match=r"data\.reward: expected shape \(2, 2\).* example given to init"):
         buffer.add(state, PAIR)
 
 
 def test_an_overlong_episode_raises_when_concrete():
-    buffer = jxr.EpisodeBuffer(8, 2)
-    state = filled(buffer, steps([1, 2]))
-    with pytest.raises(ValueError, match="more than 2 steps"):
-        buffer.extend(state, steps([3, 4]))
-    state = buffer.extend(buffer.end_episodes(state), steps([3, 4], terminated=[0, 1]))
-    assert held(buffer, state).data.obs.tolist() == [[1, 2], [3, 4]]
-    assert buffer.summary(state)["splits"] == 0
+    state = added(EPISODES, steps([1, 2, 3]))
+    with pytest.raises(ValueError, match="more than 4 steps"):
+        EPISODES.extend(state, steps([4, 5]))
+    state = EPISODES.end_episodes(EPISODES.add(state, steps(4)))
+    state = EPISODES.add(state, steps(5, terminated=True))
+    assert held(EPISODES, state).data.obs.tolist() == [[1, 2, 3, 4], [5, 0, 0, 0]]
+    assert EPISODES.summary(state)["splits"] == 0

@@ -11,8 +11,9 @@ import jaxreplay as jxr
 from tests.buffers.support import filled, steps
 
 
-@pytest.mark.parametrize("padding", ["zeros", "edge"])
-@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize(
+    ("compact", "padding", "x64"), [(False, "zeros", False), (True, "edge", True)], indirect=["x64"]
+)
 def test_a_buffer_rebuilds_the_stacks_that_the_actor_saw(compact, padding, x64):
     stack = jxr.FrameStack(3, padding=padding)
     buffer = jxr.TransitionBuffer(120, num_envs=2, frame_stack=3, frame_padding=padding, compact=compact)

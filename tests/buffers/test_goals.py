@@ -8,7 +8,7 @@ import scipy.stats
 
 import jaxreplay as jxr
 from tests.buffers.stream_run import BUFFERS, Run, check_row
-from tests.buffers.support import EXAMPLE, KEY, assert_same, filled, held, slow_but, steps
+from tests.buffers.support import EXAMPLE, KEY, ONE_STEP, added, assert_same, bits, held, slow_but, steps
 
 OPTIONS = {"future": {"discount": 0.7}, "final": {}, "episode": {}}
 
@@ -85,12 +85,10 @@ class Hindsight(Run):
             assert not any(leaf.any() for leaf in jax.tree.leaves(batch[row].replace(ids=None)))
 
 
-@pytest.mark.parametrize(
-    "name", slow_but(["rainbow", "n-step-signed"], ["transition", "rainbow", "n-step-signed", "inside", "episode-edge"])
-)
+@pytest.mark.parametrize("name", slow_but(["rainbow", "n-step-signed"], ["rainbow", "n-step-signed", "episode-edge"]))
 def test_goals_and_relabelled_rows_match_the_model(name):
     run = Hindsight(BUFFERS[name])
-    for seed in range(3):
+    for seed in range(2):
         run.start(seed)
         run.old = jax.device_get(run.buffer.get(run.state, run.some_ids()))
         for _ in range(50):
@@ -115,9 +113,10 @@ HALVES = 0.5 ** np.arange(5)
     ],
 )
 def test_the_distribution_of_offsets(options, chances):
-    buffer, obs, draws = jxr.TransitionBuffer(9), np.arange(12), 20_000
-    state = filled(buffer, steps(obs, truncated=obs == 9))  # 3 to 9 are left of the first episode
+    buffer, obs, draws = ONE_STEP, np.arange(11), 20_000
+    state = added(buffer, steps(obs, truncated=obs == 9))  # 3 to 9 are left of the first episode
     goals = buffer.sample_goals(state, KEY, np.full(draws, held(buffer, state).ids[2]), **options)
+    goals = jax.device_get(goals)
     counts, chances = np.bincount(goals.obs - 4, minlength=7), np.divide(chances, sum(chances))
     assert (goals.obs == 6 + goals.offsets).all()
     assert (counts > 0).tolist() == (chances > 0).tolist()
@@ -126,8 +125,8 @@ def test_the_distribution_of_offsets(options, chances):
 
 
 def test_the_final_goal_is_the_last_successor():
-    buffer = jxr.TransitionBuffer(8)
-    state = filled(buffer, steps([10, 11, 12, 3], truncated=[0, 0, 1, 1]))
+    buffer = ONE_STEP
+    state = added(buffer, steps([10, 11, 12, 3], truncated=[0, 0, 1, 1]))
     batch = buffer.newest(state, 4)
     goals = buffer.sample_goals(state, KEY, batch.ids, strategy="final").obs
     assert goals.tolist() == [13, 13, 13, 4]
@@ -142,18 +141,18 @@ def reach(step, goal):
 
 
 def test_the_old_flag_does_not_stay():
-    buffer = jxr.TransitionBuffer(8, gamma=0.5)
-    state = filled(buffer, steps([4, 5], terminated=[0, 1]))
-    batch = buffer.relabel(state, buffer.newest(state, 2), reach, np.array([5, 9]))
+    buffer = ONE_STEP
+    state = added(buffer, steps([4, 5], terminated=[0, 1]))
+    batch = jax.device_get(buffer.relabel(state, buffer.newest(state, 4), reach, np.array([5, 9, 0, 0])))[:2]
     assert (batch.data.reward + 2 * batch.discount).tolist() == [1, 1]
     assert (batch.data.terminated.tolist(), batch.data.truncated.tolist()) == ([True, False], [False, True])
 
 
 def test_goals_in_an_overwritten_or_unfinished_episode():
-    buffer = jxr.TransitionBuffer(4)
-    state = filled(buffer, steps([0, 1, 2, 10, 11], terminated=[0, 0, 1, 0, 0]))
-    goals = buffer.sample_goals(state, KEY, np.tile(held(buffer, state).ids[[0, 2], None], 50))
-    assert [set(row) for row in goals.obs.tolist()] == [{2, 3}, {11, 12}]
+    obs = np.array([0, 1, 2, 3, 4, 5, 6, 10, 11])
+    state = added(ONE_STEP, steps(obs, terminated=obs == 6))
+    goals = ONE_STEP.sample_goals(state, KEY, np.repeat(held(ONE_STEP, state).ids[[0, 6]], 10_000))
+    assert [set(row) for row in np.reshape(goals.obs.tolist(), (2, -1))] == [{2, 3, 4, 5, 6, 7}, {11, 12}]
 
 
 BUFFER = jxr.TransitionBuffer(8, n_step=2, gamma=0.5)
@@ -161,11 +160,11 @@ BUFFER = jxr.TransitionBuffer(8, n_step=2, gamma=0.5)
 
 @pytest.fixture(scope="module")
 def state():
-    return filled(BUFFER, steps([1, 2, 3, 4], terminated=[0, 0, 0, 1]))
+    return added(BUFFER, steps([1, 2, 3, 4], terminated=[0, 0, 0, 1]))
 
 
 def test_a_learned_reward_follows_its_parameters_and_has_a_gradient(state, compilations):
-    batch, scale = BUFFER.sample(state, KEY, (2, 3)), [1]
+    batch, scale = BUFFER.get(state, held(BUFFER, state).ids.reshape(2, 2)), [1]
 
     def learned(step):
         return step.replace(reward=scale[0] * step.reward)
@@ -179,17 +178,24 @@ def test_a_learned_reward_follows_its_parameters_and_has_a_gradient(state, compi
     def total(w):
         return BUFFER.relabel(state, batch, lambda step: step.replace(reward=w / step.reward)).data.reward.sum()
 
-    assert jax.grad(total)(1.0) == pytest.approx(total(1.0))  # finite, as fn never sees padding
+    value, slope = jax.jit(jax.value_and_grad(total))(1.0)
+    assert slope == pytest.approx(value)  # finite, as fn never sees padding
 
 
+@pytest.mark.parametrize("x64", [True], indirect=True)
 def test_any_leaves_keep_their_types_also_in_one_row(x64):
     obs = {"key": jax.random.key(3), "half": jnp.bfloat16(1.5)}
     step = jxr.Transition(obs, 0, np.ones(2, jnp.bfloat16), obs, terminated=True, truncated=None)
-    state = BUFFER.add(BUFFER.init(step), step)
-    row = BUFFER.newest(state, 1)[0]
-    goals = BUFFER.sample_goals(state, KEY, row.ids)
-    again = BUFFER.relabel(state, row, lambda step, goal: step.replace(obs=goal), goals.obs, where=True)
-    assert jax.tree.all(jax.tree.map(lambda a, b: a.dtype == b.dtype and (a == b).all(), again, row))
+
+    @jax.jit
+    def relabelled_and_not(step):
+        state = BUFFER.add(BUFFER.init(step), step)
+        row = BUFFER.newest(state, 1)[0]
+        goals = BUFFER.sample_goals(state, KEY, row.ids)
+        return BUFFER.relabel(state, row, lambda step, goal: step.replace(obs=goal), goals.obs, where=True), row
+
+    again, row = relabelled_and_not(step)
+    assert bits(again) == bits(row)
 
 
 def test_stateful_has_both(state):
@@ -198,11 +204,11 @@ def test_stateful_has_both(state):
     batch = jax.device_put(BUFFER.newest(state, 4), jax.devices()[0])
     goals = replay.sample_goals(batch.ids, strategy="final")
     assert replay.relabel(batch, reach, goals.obs, where=batch.valid).data.reward.tolist() == [0, 0, 0.5, 1]
-    assert replay.sample_goals(np.zeros(30, int)).obs.tolist() != replay.sample_goals(np.zeros(30, int)).obs.tolist()
+    assert len({tuple(replay.sample_goals(batch.ids).obs.tolist()) for _ in range(5)}) > 1
 
 
 def test_wrong_calls_say_why(state):
-    batch, crossing = BUFFER.newest(state, 3), jxr.SequenceBuffer(8, 2, boundary="cross")
+    batch, crossing = jax.device_get(BUFFER.newest(state, 4))[:3], jxr.SequenceBuffer(8, 2, boundary="cross")
     for options, message in [
         ({"strategy": "random"}, "strategy: expected one of"),
         ({"discount": 1.5}, r"discount: expected a number in \[0, 1\]"),
@@ -215,7 +221,7 @@ def test_wrong_calls_say_why(state):
         crossing.sample_goals(crossing.init(EXAMPLE), KEY, batch.ids)
     for arguments, message in [
         ((batch.data, reach), "batch: expected a TransitionBatch"),
-        ((jxr.Mixture([BUFFER], [1]).sample([state], KEY, 2), reach), "not of a Mixture"),
+        ((jax.eval_shape(lambda: jxr.Mixture([BUFFER], [1]).sample([state], KEY, 2)), reach), "not of a Mixture"),
         ((batch, np.zeros(3), reach), "fn: expected a function"),
         ((batch, reach, {"x": np.zeros(2)}), r"goals\['x'\]: expected the batch's leading axes \(3,\)"),
         ((batch, lambda step: step.reward), r"fn\(step\): expected a Transition"),

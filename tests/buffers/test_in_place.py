@@ -51,9 +51,13 @@ def in_cond(buffer):
     return run
 
 
-@pytest.mark.parametrize("buffer", BUFFERS.values(), ids=BUFFERS)
-@pytest.mark.parametrize("form", ["scan", "cond", "vmap"])
-def test_add_sample_and_update(buffer, form):
+@pytest.mark.parametrize(
+    ("name", "form"),
+    [("uniform", "scan"), ("episode", "scan"), ("item", "cond"), ("rainbow", "cond"), ("sequence", "vmap")],
+)
+def test_add_sample_and_update(name, form):
+    """The next test has every buffer in a `scan`, with more calls."""
+    buffer = BUFFERS[name]
     args = jax.eval_shape(buffer.init, EXAMPLE), STEP, KEY
     if form == "vmap":
         args = jax.eval_shape(lambda args: jax.tree.map(lambda leaf: jnp.stack([leaf] * 2), args), args)
@@ -65,7 +69,7 @@ def test_add_sample_and_update(buffer, form):
     ("name", "seeds"),
     slow_but(
         [(name, ()) for name in ("item-prioritized", "one-env", "rainbow", "queue", "mixture")],
-        [*((name, ()) for name in every_buffer(CAPACITY)), ("rainbow", (2,))],
+        [*((name, ()) for name in every_buffer(CAPACITY)), ("rainbow", (2,)), ("item-prioritized", (2,))],
     ),
 )
 def test_extent_read_and_overwrite(name, seeds):
@@ -133,9 +137,8 @@ def test_reading_around_needs_no_more_memory_for_a_larger_buffer():
     assert used(2**26) == used(2**17)  # smaller rings have narrower marks
 
 
-@pytest.mark.parametrize("name", ["rainbow", "episode"])
-def test_several_writes_in_a_row_and_newest_before_an_update(name):
-    buffer = BUFFERS[name]
+def test_several_writes_in_a_row_and_newest_before_an_update():
+    buffer = jxr.EpisodeBuffer(CAPACITY, 8, compact=True, **PRIORITIZED)  # which has rings of steps, frames and items
 
     def run(state, step):
         state = buffer.add(buffer.end_episodes(buffer.add(state, step)), step)

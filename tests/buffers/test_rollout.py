@@ -1,4 +1,4 @@
-"""`RolloutBuffer` against a dict of cells, and `minibatches`."""
+"""`RolloutBuffer` and `minibatches`. `test_against_model.py` compares the buffer with a dict of cells."""
 
 import pickle
 
@@ -12,33 +12,7 @@ from tests.buffers.support import KEY, assert_same
 BUFFER = jxr.RolloutBuffer(4, num_envs=3)
 
 
-def test_traced_adds_match_a_dict_of_cells():
-    rng, add, add_at = np.random.default_rng(0), jax.jit(BUFFER.add), jax.jit(BUFFER.add_at)
-    state, cells, dropped, ever_full = BUFFER.init(0), {}, 0, False
-    for turn in range(1, 200):
-        values, mask = rng.integers(1, 100, 3), rng.random(3) < 0.8
-        if rng.random() < 0.6:
-            state = add(state, values, mask=mask)
-            asked = [(max([t + 1 for t, e in cells if e == env], default=0), env) for env in range(3) if mask[env]]
-            values = values[mask]
-        else:
-            step, env = rng.integers(-1, 5, 3), rng.integers(-1, 4, 3)
-            state, asked = add_at(state, values, step, env), zip(step, env, strict=True)
-        for cell, value in zip(asked, values, strict=True):
-            refused = cell in cells or cell not in list(np.ndindex(4, 3))
-            cells, dropped = (cells, dropped + 1) if refused else (cells | {cell: value}, dropped)
-        batch = jax.device_get(BUFFER.get_all(state))
-        assert batch.data.tolist() == [[cells.get((t, e), 0) for e in range(3)] for t in range(4)]
-        assert (batch.valid == (batch.data > 0)).all()
-        assert (batch.weights == batch.valid).all()
-        assert (BUFFER.size(state), BUFFER.dropped(state)) == (len(cells), dropped)
-        assert BUFFER.is_full(state) == (len(cells) == 12)
-        ever_full |= len(cells) == 12
-        if turn % 8 == 0:
-            state, cells, dropped = BUFFER.clear(state), {}, 0
-    assert ever_full
-
-
+@pytest.mark.parametrize("x64", [True], indirect=True)
 def test_eager_scan_and_vmap_agree(x64):
     data = {"obs": np.arange(24.0).reshape(4, 3, 2), "action": np.arange(12).reshape(4, 3)}
     empty = pickle.loads(pickle.dumps(BUFFER)).init({"obs": np.zeros(2), "action": 0})
@@ -48,8 +22,8 @@ def test_eager_scan_and_vmap_agree(x64):
     def fill(state):
         return jax.lax.scan(lambda state, step: (BUFFER.add(state, step), None), BUFFER.clear(state), data)[0]
 
-    mapped = jax.vmap(fill)(jax.tree.map(lambda *leaves: np.stack(leaves), eager, empty))
-    assert_same(jax.tree.map(lambda leaf: leaf[1], mapped), eager)
+    mapped = jax.jit(jax.vmap(fill))(jax.tree.map(lambda *leaves: np.stack(leaves), eager, empty))
+    assert_same(jax.tree.map(lambda leaf: leaf[1], jax.device_get(mapped)), eager)
     assert "callback" not in jax.export.export(jax.jit(fill), platforms=("cuda", "tpu"))(empty).mlir_module()
     assert_same(jax.jit(fill, donate_argnums=0)(empty), eager)
 

@@ -20,6 +20,8 @@ OBS = [
     jax.ShapeDtypeStruct(shape, dtype)
     for shape, dtype in zip(WIDTHS, ["float32", "bfloat16", "uint8"] * 3, strict=False)
 ]
+# The buffers that are left out have no table or write that these lack.
+NAMES = "item-prioritized", "rainbow", "sequence", "episode", "rollout", "queue"
 TOUCHING_PARTS = {"gather", "scatter"}
 PASSING_ON = {"call", "case", "return", "while"}
 
@@ -46,7 +48,7 @@ def operations_on_large_arrays(function, *args):
     ("name", "seeds"),
     slow_but(
         [("rainbow", ()), ("item", (2,))],
-        [*((name, ()) for name in every_buffer(CAPACITY)), ("item", (2,)), ("rainbow", (2,))],
+        [*((name, ()) for name in NAMES), ("item", (2,)), ("rainbow", (2,))],
     ),
 )
 def test_a_step_only_gathers_from_and_scatters_into_padded_tables(name, seeds):
