@@ -1,8 +1,5 @@
 """JAX's debugging tools run through every main path, and report nothing on clean data."""
 
-import contextlib
-import itertools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,14 +7,20 @@ import pytest
 from jax.experimental import checkify
 
 import jaxreplay as jxr
-from tests.buffers.support import KEY, assert_same, slow_but
-from tests.buffers.test_contract import BUFFERS, DATA, EXAMPLE, STEPS, TIME, learn
+from tests.buffers.support import KEY, assert_same, slow_but, steps
+from tests.buffers.test_contract import TIME, learn
 from tests.transforms.test_contract import CASES, INPUTS, row
 
-NAMES = "item-Uniform", "transition-Prioritized", "sequence-Prioritized", "episode-Uniform"
 CHECKS = checkify.float_checks | checkify.index_checks
-BUFFERS = {name: BUFFERS[name] for name in NAMES} | {
-    "three-step": jxr.TransitionBuffer(10, n_step=3, num_envs=2, sampler=jxr.Prioritized(1, 1, 0, max_over="buffer")),
+# Run op by op, every new shape of every operation is compiled. So the data is plain, and few buffers use every feature.
+DATA = steps(TIME / 2, next_obs=TIME / 2 + 1, terminated=TIME % 6 == 4, truncated=TIME % 4 == 3).replace(action=TIME)
+STEPS = [row(DATA, t) for t in range(2)]
+EXAMPLE = row(STEPS[0], 0)
+MAXIMA = jxr.Prioritized(1, 1, 0, max_over="buffer")
+BUFFERS = {
+    "item": jxr.ItemBuffer(8),
+    "rainbow": jxr.TransitionBuffer(12, n_step=3, num_envs=2, frame_stack=2, compact=True, sampler=MAXIMA),
+    "episode": jxr.EpisodeBuffer(10, 3, gamma=0.5, num_envs=2, sampler=jxr.Prioritized()),
     "queue": jxr.Queue(3),
     "rollout": jxr.RolloutBuffer(2, num_envs=2),
 }
@@ -85,12 +88,8 @@ every_tool = pytest.mark.parametrize("tool", [op_by_op, checked])
 @pytest.mark.parametrize(
     ("name", "tool"),
     [
-        *itertools.product(["queue", "rollout"], [op_by_op, checked]),
-        pytest.param("three-step", op_by_op, marks=pytest.mark.slow),
-        *slow_but([], [("three-step", checked), ("item-Uniform", op_by_op), ("item-Uniform", checked)]),
-        *slow_but(
-            [], [("transition-Prioritized", op_by_op), ("episode-Uniform", op_by_op), ("sequence-Prioritized", checked)]
-        ),
+        *((name, tool) for name in ("queue", "rollout") for tool in (op_by_op, checked)),
+        *slow_but([], [("rainbow", op_by_op), ("episode", op_by_op), ("item", checked), ("episode", checked)]),
     ],
 )
 def test_buffers(name, tool):
@@ -102,7 +101,7 @@ def test_buffers(name, tool):
     assert_same(tool(run, BUFFERS[name].init(EXAMPLE)), expected)
 
 
-@pytest.mark.parametrize("name", ["item-Uniform", "three-step"])
+@pytest.mark.parametrize("name", ["item", "rainbow"])
 @pytest.mark.slow
 def test_a_draw_from_too_little(name):
     buffer = BUFFERS[name]
@@ -132,7 +131,7 @@ def test_returns(tool):
     assert_same(tool(estimates, *arguments), estimates(*arguments))
 
 
-@pytest.mark.parametrize("name", slow_but(["rollout"], ["three-step", "rollout"]))
+@pytest.mark.parametrize("name", slow_but(["rollout"], ["rainbow", "rollout"]))
 def test_checkify_takes_a_batch_of_states(name):
     def run(state):
         return BUFFERS[name].size(use(BUFFERS[name], state)[0]) if name != "rollout" else use(BUFFERS[name], state)
@@ -141,13 +140,14 @@ def test_checkify_takes_a_batch_of_states(name):
     assert_same(row(checked(jax.vmap(run), states), 1), run(BUFFERS[name].init(EXAMPLE)))
 
 
-@pytest.mark.parametrize("faulty", [False, True])
-def test_checkify_finds_the_users_own_fault_under_vmap_and_grad(faulty):
+def test_checkify_finds_the_users_own_fault_under_vmap_and_grad():
     buffer = jxr.ItemBuffer(4, sampler=jxr.Prioritized())
 
-    def loss(x):
+    def loss(x, less):
         state = buffer.extend(buffer.init(0.0), jax.lax.stop_gradient(jnp.stack([x, x])), mask=[1, 0])
-        return jnp.log(x * buffer.sample(state, KEY, 2).data - 2 * faulty).sum()
+        return jnp.log(x * buffer.sample(state, KEY, 2).data - less).sum()
 
-    with pytest.raises(checkify.JaxRuntimeError, match="primitive: log") if faulty else contextlib.nullcontext():
-        assert checked(jax.vmap(jax.grad(loss)), np.float32([1, 2])).tolist() == [2, 1]
+    slopes, x = jax.jit(checkify.checkify(jax.vmap(jax.grad(loss), (0, None)), CHECKS)), np.float32([1, 2])
+    error, found = slopes(x, 0.0)
+    assert (error.get(), found.tolist()) == (None, [2, 1])
+    assert "primitive: log" in slopes(x, 2.0)[0].get()

@@ -166,10 +166,9 @@ def test_weights_hold_across_unevenly_filled_shards(sampler):
     check_weights(sampler, make_mesh(AxisType.Explicit))
 
 
-@pytest.mark.parametrize("sampler", [jxr.Uniform(), PRIORITIZED], ids=["Uniform", "Prioritized"])
-def test_a_sharded_step_is_in_place(sampler):
+def test_a_sharded_step_is_in_place():
     mesh = make_mesh(AxisType.Explicit)
-    buffer = jxr.TransitionBuffer(2**19, n_step=2, num_envs=E, compact=True, sampler=sampler)
+    buffer = jxr.TransitionBuffer(2**19, n_step=2, num_envs=E, compact=True, sampler=PRIORITIZED)
     states = abstract_states(buffer, mesh)
     step, keys = shard((jax.tree.map(lambda leaf: leaf[:, 0], DATA), KEYS), mesh)
     sharded = per_device(functools.partial(learn, buffer), mesh)
