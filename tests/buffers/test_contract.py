@@ -253,11 +253,12 @@ def test_keys_and_narrow_floats_are_stored_exactly():
     item = {"key": jax.random.key(3), "half": jnp.bfloat16(1.5), "nothing": np.zeros(0), "wave": 1 + 2j}
     buffer = jxr.TransitionBuffer(4, compact=True, frame_stack=2)
     step = jxr.Transition(item, 0, 0.0, item, terminated=False, truncated=None)
-    state = buffer.add(buffer.add(buffer.init(step), step), step)
+    state = buffer.add(buffer.init(step), step)
+    state = buffer.add(state, step.replace(obs=item | {"wave": 1 + 3j}))  # which only its imaginary part makes new
     obs = buffer.newest(state, 1).data.obs
     assert jax.random.key_data(obs["key"]).tolist() == [[[0, 3], [0, 3]]]
     assert (obs["half"].dtype, obs["half"].tolist()) == (jnp.bfloat16, [[1.5, 1.5]])
-    assert obs["wave"].tolist() == [[1 + 2j, 1 + 2j]]
+    assert obs["wave"].tolist() == [[1 + 2j, 1 + 3j]]
 
 
 def test_compact_compares_bits():

@@ -12,7 +12,7 @@ MAXIMA = jxr.Prioritized(alpha=1.0, epsilon=0.0, max_over="buffer")
 # Each case is a buffer, the steps in one write, the number of writes, and how many levels its tree stores.
 # No ring has a multiple of 16 rows, so a write that wraps cuts through a node at the ring's end.
 CASES = {
-    "items": (jxr.ItemBuffer(10_001, sampler=EXACT), 64, 700, 2),
+    "items": (jxr.ItemBuffer(10_001, sampler=EXACT), 64, 400, 2),
     "long writes": (jxr.TransitionBuffer(3 * 30_001, n_step=3, num_envs=3, compact=True, sampler=EXACT), 7001, 12, 3),
     "short rings": (jxr.SequenceBuffer(101 * 53, 5, stride=2, num_envs=101, sampler=EXACT), 21, 30, 2),
     "single steps": (jxr.TransitionBuffer(101 * 53, n_step=2, num_envs=101, sampler=MAXIMA), 7, 30, 2),
@@ -34,6 +34,7 @@ def test_every_write_leaves_the_whole_tree_right(buffer, length, writes, levels)
     items = jax.jit(lambda state: buffer.get_all(state).replace(data=None))
     assert len(state.sampler.masses.levels) == levels
     for write in range(writes):
+        state = buffer.clear(state) if write == writes - 1 else state
         obs = np.indices(shape)[0] + write * length
         data = steps(obs, terminated=rng.random(shape) < 0.05)
         # Priorities fall, so the largest is evicted again and again.

@@ -13,7 +13,7 @@ from scipy import stats
 import jaxreplay as jxr
 from jaxreplay.samplers.integers import below
 from jaxreplay.samplers.tree import Tree, mean
-from tests.buffers.support import EXACT, EXAMPLE, KEY, added, held, ranked, steps, with_priorities
+from tests.buffers.support import DRAWS, EXACT, EXAMPLE, KEY, added, held, ranked, steps, with_priorities
 
 REFERENCE = json.loads((Path(__file__).parents[1] / "data" / "prioritized.json").read_text())
 LONGEST = max(len(case["inputs"]["errors"]) for case in REFERENCE)
@@ -113,6 +113,12 @@ def test_extreme_priorities_keep_their_odds(scale):
     np.testing.assert_allclose(batch.probabilities, np.where(batch.data < 40, 1 / 64, 3 / 64), rtol=1e-5)
 
 
+def test_a_tiny_priority_does_not_vanish_from_the_tree():
+    buffer, state = ranked([0, 2e-38, 0])
+    batch = jax.device_get(buffer.sample(state, KEY, DRAWS))
+    assert set(zip(batch.data, batch.probabilities, strict=True)) == {(1, 1)}
+
+
 def test_masses_beyond_float32_stay_finite():
     buffer, state = ranked([3e38, 3e38, 1e-30, 1], jxr.Prioritized(2.0, 1.0, 0.0))
     batch = held(buffer, state)
@@ -157,8 +163,9 @@ def test_n_step_targets_equal_n_step_returns():
 
 def test_many_environments_are_drawn_alike_whether_or_not_they_are_in_step():
     buffer, obs = jxr.TransitionBuffer(32, num_envs=16), np.arange(48).reshape(3, 16)
+    one_out = obs % 16 != 5
     sample = jax.jit(lambda state: buffer.sample(state, KEY, 4000))
     assert not sample(buffer.init(EXAMPLE)).valid.any()
-    for mask, items in [(obs >= 0, range(16, 48)), (obs < 21, range(21))]:
+    for mask, items in [(obs >= 0, range(16, 48)), (obs < 21, range(21)), (one_out, obs[1:][one_out[1:]])]:
         drawn = sample(added(buffer, steps(obs), mask=mask)).data.obs
         assert_distributed(drawn.tolist(), dict.fromkeys(items, 1))
