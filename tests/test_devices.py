@@ -51,8 +51,7 @@ def learn(buffer, state, step, key):
 
 
 def life(buffer, state, data, key):
-    """Fills beyond capacity, learns, and clears on some devices. Returns the state and what was read."""
-    state = buffer.extend(state, data)
+    """Learns while it fills beyond capacity, and clears on some devices. Returns the state and what was read."""
     state, batches = jax.lax.scan(lambda state, step: learn(buffer, state, step, key), state, data)
     return jax.lax.cond(data.obs[0, 0] % 16 == 0, buffer.clear, lambda state: state, state), batches
 
@@ -135,7 +134,7 @@ def test_the_whole_protocol_traces_also_on_a_state_made_inside(kind, sampler, ax
         # This state is the same on all devices, so only the key and the data make results differ.
         fresh = buffer.init(EXAMPLE)
         read = [buffer.sample(fresh, key, (2, 2), axis_name=AXIS, **options), buffer.extend(fresh, data)]
-        state, batches = life(buffer, state, data, key)
+        state, batches = life(buffer, buffer.extend(state, data), data, key)
         read += [buffer.get(state, batches.ids), buffer.newest(state, 2), buffer.max_priority(state)]
         if kind != "item":
             state = buffer.end_episodes(state)

@@ -24,13 +24,14 @@ def ax():
     return plt.Figure().subplots()
 
 
-def written(buffer, *envs, priorities=None):
+def written(buffer, *envs, priorities=1.0):
     """A state after each environment's steps: `.` goes on, `x` terminates, `o` is truncated and `b` is both."""
     codes = np.array([list(steps.ljust(max(map(len, envs)))) for steps in envs]).T
     codes = codes if buffer.num_envs else codes[:, 0]
     obs = np.indices(codes.shape, np.int32)[0]
     flags = {"terminated": np.isin(codes, ["x", "b"]), "truncated": np.isin(codes, ["o", "b"])}
     steps = jxr.Transition(obs, obs, obs, obs + 1, **flags)
+    priorities = np.broadcast_to(priorities, codes.shape)
     return buffer.extend(buffer.init(EXAMPLE), steps, mask=codes != " ", priorities=priorities)
 
 
