@@ -25,6 +25,8 @@ from jaxreplay.states.buffer_states import State
 # Each module that a release's pickles or API reference name and that has moved since, with where it is now.
 MOVED = {
     "jaxreplay.buffers.state": "jaxreplay.states.buffer_states",
+    "jaxreplay.datasets.arrays": "jaxreplay.datasets.flat_arrays",
+    "jaxreplay.datasets.episodes": "jaxreplay.datasets.whole_episodes",
     "jaxreplay.host.in_place": "jaxreplay.inspection.in_place",
     "jaxreplay.interop.checkpoint": "jaxreplay.checkpoint.saving",
     "jaxreplay.interop.files": "jaxreplay.checkpoint.files",

@@ -33,5 +33,5 @@ def for_platform() -> Layout:
 
     Only a TPU needs padding. Without it, it lays a wide table out column-major, and transposes all of it at each step.
     """
-    device = jax.config.jax_default_device or jax.default_backend()  # a device, or the name of a platform
+    device = jax.config.jax_default_device or jax.default_backend()  # a device, or the name of a platform  # type: ignore[attr-defined]
     return Layout(lanes=128) if getattr(device, "platform", device) == "tpu" else Layout()

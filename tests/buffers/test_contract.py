@@ -155,6 +155,7 @@ def test_too_little_raises_when_concrete(buffer):
 
 
 @pytest.mark.parametrize("name", ["item-Prioritized", "sequence-Uniform"])
+@pytest.mark.filterwarnings("ignore:min_size")
 def test_too_little_is_blank_under_a_trace(name):
     buffer = BUFFERS[name]
     state, picky = warm(buffer), dataclasses.replace(buffer, min_size=8)
