@@ -15,7 +15,6 @@ from jaxreplay.samplers.integers import below, distinct_below
 from jaxreplay.storage.ring import MOST_SLOTS, Place, Ring
 
 _GROUP = 64  # so many counts does an accelerator compare with a number at once
-_MANY_ENVS = 16  # among fewer, a search takes at most four trips
 
 Found = tuple[jax.Array, jax.Array]  # the environment, and the row counted from its head: negative if there is an item
 
@@ -74,13 +73,8 @@ def _distinct_numbers(key: jax.Array, size: jax.Array, shape: Shape) -> jax.Arra
 
 
 def _item_numbered(ring: Ring, number: jax.Array) -> Place:
-    def on_cpu(count: jax.Array, number: jax.Array) -> Found:
-        found: Found = jax.lax.cond(jnp.all(count == count[0]) & (count[0] > 0), _divide, _search, count, number)
-        return found
-
-    cpu = on_cpu if ring.num_envs >= _MANY_ENVS else _search
     default = _compare if ring.num_envs > _GROUP else _search
-    env, from_head = jax.lax.platform_dependent(ring.count, number, cpu=cpu, default=default)
+    env, from_head = jax.lax.platform_dependent(ring.count, number, cpu=_search, default=default)
     return Place(ring.shift(ring.head[env], from_head), env, from_head < 0)
 
 
@@ -89,13 +83,6 @@ def _search(count: jax.Array, number: jax.Array) -> Found:
     stops = jnp.cumsum(count, dtype=jnp.int32)
     env = count_leading(lambda env: stops[env] <= number, len(count) - 1, number, stops)
     return env, jnp.minimum(number - stops[env], 0)
-
-
-def _divide(count: jax.Array, number: jax.Array) -> Found:
-    """The same, if every environment has as many items."""
-    each = jnp.maximum(count[0], 1)
-    env = jnp.minimum(jax.lax.div(number, each), len(count) - 1)
-    return env, jnp.minimum(number - (env + 1) * each, 0)
 
 
 def _compare(count: jax.Array, number: jax.Array) -> Found:
