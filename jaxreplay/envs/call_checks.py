@@ -1,15 +1,16 @@
 """The checks of a call to an environment, and of what the environment returns."""
 
-import warnings
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay.base.node import check_state
-from jaxreplay.base.settings import env_shape
-from jaxreplay.base.types import PyTree
+from jaxreplay.base.settings import env_shape, is_concrete
+from jaxreplay.base.types import DType, PyTree
 from jaxreplay.base.validation import check_key, spec_of, validate
+from jaxreplay.base.warn import warn
 
 
 def check_step(state: object, expected: type, key: jax.Array, action: PyTree, num_envs: int | None) -> None:
@@ -65,13 +66,32 @@ def as_at_reset(name: str, tree: PyTree, like: PyTree) -> PyTree:
 def warn_if_narrowed(obs: PyTree, stored: PyTree) -> None:
     """Warns if `as_at_reset` has cast a step's `obs` to the narrower dtypes of `stored`, which can round or wrap it."""
     for (path, leaf), kept in zip(jax.tree_util.tree_leaves_with_path(obs), jax.tree.leaves(stored), strict=True):
-        if getattr(leaf, "weak_type", not hasattr(leaf, "dtype")):
-            continue  # a Python number has no width of its own
-        given: Any = jax.dtypes.canonicalize_dtype(leaf.dtype, True)
-        if given.itemsize > kept.dtype.itemsize or (given.itemsize == kept.dtype.itemsize == 2 and given != kept.dtype):
-            warnings.warn(
+        given: Any = jax.dtypes.canonicalize_dtype(getattr(leaf, "dtype", type(leaf)), True)
+        narrowed = narrows(given, kept.dtype)
+        if narrowed and getattr(leaf, "weak_type", not hasattr(leaf, "dtype")):
+            # A weakly typed value has no width of its own. A known one only has to be in range, and a traced one, such
+            # as jnp.where(c, 300, 0), is taken to need 32 bits.
+            narrowed = _overflows(leaf, kept.dtype) if is_concrete(leaf) else kept.dtype.itemsize < 4
+        if narrowed:
+            warn(
                 f"obs{jax.tree_util.keystr(path)}: a step returns {given}, but the reset returns {kept.dtype}, to "
                 f"which every observation is cast. Make the reset return {given}, or cast it in the step if "
-                f"{kept.dtype} is meant.",
-                stacklevel=2,
+                f"{kept.dtype} is meant."
             )
+
+
+def narrows(given: DType, kept: DType) -> bool:
+    """Whether a cast from `given` to `kept` drops bits, or can wrap an integer around."""
+    if given == kept:
+        return False
+    if jnp.issubdtype(given, jnp.integer) and jnp.issubdtype(kept, jnp.integer):
+        return not np.can_cast(given, kept)
+    # float16 and bfloat16 have the same size, but neither holds all the values of the other.
+    return given.itemsize > kept.itemsize or given.itemsize == kept.itemsize == 2
+
+
+def _overflows(value: Any, dtype: DType) -> bool:
+    """Whether a finite number becomes infinite in `dtype`. `validate` has refused an integer that would wrap."""
+    value = np.asarray(value)
+    with np.errstate(over="ignore"):
+        return bool(np.any(np.isfinite(value) & ~np.isfinite(value.astype(dtype))))

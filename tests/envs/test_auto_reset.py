@@ -183,16 +183,28 @@ def test_a_step_takes_the_dtypes_of_the_reset():
 
 
 @pytest.mark.parametrize(
-    ("at_reset", "at_step"), [("float16", "float32"), ("bfloat16", "float16"), ("float16", "int32")]
+    ("at_reset", "at_step", "value"),
+    [
+        ("float16", "float32", lambda c: np.float32(1)),
+        ("bfloat16", "float16", lambda c: np.float16(1)),
+        ("float16", "int32", lambda c: np.int32(1)),
+        ("uint8", "int32", lambda c: jnp.where(c, 300, 0)),
+        ("float16", "float32", lambda c: jnp.where(c, 1e5, 0.0)),
+        ("float16", "float32", lambda c: 1e5),
+        ("int32", "uint32", lambda c: c.astype("uint32") + np.uint32(2**31)),
+    ],
 )
-def test_an_observation_that_the_reset_would_narrow_gets_a_warning(at_reset, at_step):
+def test_an_observation_that_the_reset_would_narrow_gets_a_warning(at_reset, at_step, value):
     def example(value):
-        first = {"x": jnp.zeros((), at_reset)}
-        return jxr.AutoReset(lambda key: (0, first), lambda key, x, action: (0, {"x": value}, 0.0, False)).example(0)
+        first = {"x": np.zeros((), at_reset)}
+        return jxr.AutoReset(lambda key: (0, first), lambda key, x, c: (0, {"x": value(c)}, 0.0, False)).example(True)
 
-    with pytest.warns(UserWarning, match=rf"obs\['x'\]: a step returns {at_step}, but the reset returns {at_reset}"):
-        example(np.ones((), at_step))
-    assert example(0.5).next_obs["x"].dtype == at_reset  # A Python number has no width, and gets no warning.
+    message = rf"obs\['x'\]: a step returns {at_step}, but the reset returns {at_reset}"
+    with pytest.warns(UserWarning, match=message) as caught:
+        example(value)
+    assert caught[0].filename == __file__
+    fits = 0.1 if "float" in at_reset else 200  # A Python number that is in range gets no warning.
+    assert example(lambda c: fits).next_obs["x"].dtype == at_reset
 
 
 @pytest.mark.parametrize("num_envs", [None, 1])
