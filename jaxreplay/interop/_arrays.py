@@ -7,6 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from jaxreplay.base.types import PyTree
+from jaxreplay.base.warn import warn
+from jaxreplay.envs.call_checks import narrows
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -50,10 +52,10 @@ def copy_obs(space: Any, obs: Any, name: str = "obs") -> PyTree:
 def with_rows(space: Any, obs: PyTree, rows: dict[Any, Any], name: str) -> PyTree:
     """A copy of `obs` with `rows` in place of some environments' observations. A single one's row is `()`.
 
-    A leaf keeps its dtype if that holds the new rows exactly, and is widened otherwise.
+    A leaf keeps its dtype if that holds the new rows exactly. `_dtype_for` says what happens otherwise.
     """
 
-    def merge(path: str, _: Any, batch: Any, *values: Any) -> Any:
+    def merge(path: str, leaf_space: Any, batch: Any, *values: Any) -> Any:
         batch = batch.copy()
         for row, value in zip(rows, values, strict=True):
             value = copy_array(path, value)
@@ -62,23 +64,33 @@ def with_rows(space: Any, obs: PyTree, rows: dict[Any, Any], name: str) -> PyTre
                     f"{path}: expected shape {batch[row].shape}, got shape {value.shape}. "
                     "A wrapper that changes observations must change this one too."
                 )
-            batch = batch.astype(_dtype_for(value, batch.dtype), copy=False)
-            batch[row] = value
+            batch = batch.astype(_dtype_for(path, value, batch.dtype, leaf_space), copy=False)
+            batch[row] = _cast(value, batch.dtype)
         return _read_only(batch)
 
     return map_space(merge, name, space, obs, *rows.values())
 
 
-def same_obs(space: Any, first: Any, second: Any) -> bool:
-    """Whether two observations are equal, but for the rounding of `second` to the dtype of the space.
+def warn_if_wider(name: str, space: Any, obs: Any) -> None:
+    """Warns if a buffer that takes its dtypes from the space would narrow this array of an observation."""
+    is_usual = isinstance(space, spaces.Discrete) or (obs.dtype == np.float64 and space.dtype == np.float32)
+    if not is_usual and narrows(obs.dtype, space.dtype):
+        warn(
+            f"{name}: the environment returns {obs.dtype}, but its space declares {space.dtype}, to which a buffer "
+            f"made from example() casts it. Declare {obs.dtype} in the space, or return {space.dtype} if that is meant."
+        )
 
-    A vector environment rounds its observations so, and not the reports in `info`. The result is false if `second` does
-    not have the parts of the space.
+
+def same_obs(space: Any, first: Any, second: Any) -> bool:
+    """Whether two observations are equal once `second` is cast to a dtype that holds both `first` and the space.
+
+    The cast is needed because a vector environment casts its observations to the dtype of the space, but leaves those
+    in `info` as they came. The result is false if `second` does not have the parts of the space.
     """
 
     def compare(_: str, leaf_space: Any, ours: Any, theirs: Any) -> None:
-        dtype = np.promote_types(ours.dtype, leaf_space.dtype)
-        same.append(np.array_equal(ours, np.asarray(theirs, dtype if dtype.kind == "f" else None), equal_nan=True))
+        theirs = _cast(theirs, np.promote_types(ours.dtype, leaf_space.dtype))
+        same.append(np.array_equal(ours, theirs, equal_nan=True))
 
     same: list[bool] = []
     try:
@@ -88,11 +100,25 @@ def same_obs(space: Any, first: Any, second: Any) -> bool:
     return all(same)
 
 
-def _dtype_for(value: Any, preferred: Any) -> Any:
-    """`preferred` if it holds `value` exactly, or else a dtype that holds both."""
+def _dtype_for(name: str, value: Any, usual: Any, space: Any) -> Any:
+    """The dtype in which to keep `value` beside observations of the dtype `usual`.
+
+    It is wider if it must be, but only where the space or `usual` is a float: a buffer of integers would refuse it.
+    """
+    if value.dtype == usual or np.array_equal(_cast(value, usual), value, equal_nan=True):
+        return usual
+    if "f" in (usual.kind, space.dtype.kind) and (wider := np.promote_types(usual, value.dtype)).kind == "f":
+        return wider
+    warn(
+        f"{name}: it came as {value.dtype}, and the cast to the {usual} of the other observations changes its values. "
+        f"Make the environment return {usual}, or give its space and all its observations a dtype that holds them."
+    )
+    return usual
+
+
+def _cast(value: Any, dtype: Any) -> Any:
     with np.errstate(invalid="ignore", over="ignore"):
-        fits = value.dtype == preferred or np.array_equal(value.astype(preferred), value, equal_nan=True)
-    return preferred if fits else np.promote_types(preferred, value.dtype)
+        return np.asarray(value).astype(dtype, copy=False)
 
 
 def _has_masked_entry(value: Any) -> bool:

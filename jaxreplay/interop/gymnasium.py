@@ -16,7 +16,7 @@ from jaxreplay.base.settings import env_shape
 from jaxreplay.base.step import Transition
 from jaxreplay.base.types import PyTree
 from jaxreplay.base.validation import spec_of, validate_array
-from jaxreplay.interop._arrays import copy_array, copy_obs, map_space, with_rows
+from jaxreplay.interop._arrays import copy_array, copy_obs, map_space, warn_if_wider, with_rows
 from jaxreplay.interop._final_obs import FinalObs
 from jaxreplay.interop._libraries import AtariGames, check_rows, is_from, keeping_sums, mode_of
 from jaxreplay.transforms.spaces import Box, Discrete
@@ -138,6 +138,7 @@ class GymnasiumEnv:
         if self._games is not None:
             self._games.reset(info)
         self._obs = copy_obs(self._obs_space, obs)
+        map_space(warn_if_wider, "obs", self._obs_space, self._obs)
         return self._obs, info
 
     def step(self, action: PyTree) -> GymnasiumStep:

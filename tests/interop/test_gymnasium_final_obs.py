@@ -10,6 +10,7 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList
 
+import jaxreplay as jxr
 from jaxreplay.interop.gymnasium import GymnasiumEnv
 from tests.interop.hand_stepping import MODES, TASKS, check, row_of, script, through_adapter, undeclared
 
@@ -95,11 +96,11 @@ class StartsAsIntegers(gymnasium.Env):
         self.resets_itself = resets_itself
 
     def reset(self, **options):
-        return np.array([0]), {}
+        return np.int16([0]), {}
 
     def step(self, action):
         if self.resets_itself:
-            return np.array([0]), 0.0, True, False, {"final_observation": np.array([0.5])}
+            return np.int16([0]), 0.0, True, False, {"final_observation": np.array([0.5])}
         return np.array([0.5 + 1e-12]), 0.0, True, False, {}
 
 
@@ -111,6 +112,45 @@ def test_a_final_observation_is_never_cast_to_a_narrower_dtype():
     envs = GymnasiumEnv(SyncVectorEnv([lambda: StartsAsIntegers(resets_itself=False)], autoreset_mode="SameStep"))
     envs.reset()
     assert envs.step([0]).transition.next_obs.tolist() == [[0.5 + 1e-12]]
+
+
+class Constant(gymnasium.Env):
+    """Episodes of one step, whose observations are all `value`, whatever the space declares."""
+
+    action_space = spaces.Discrete(1)
+
+    def __init__(self, space, value):
+        self.observation_space, self.value = space, value
+
+    def reset(self, **options):
+        return self.value, {}
+
+    def step(self, action):
+        return self.value, 0.0, True, False, {}
+
+
+def test_a_final_observation_in_an_integer_space_is_cast_as_the_others_and_can_be_added():
+    def vector(value, wrap=lambda env: env, mode="SameStep"):
+        space = spaces.Box(0, 100, (1,), np.int8)
+        envs = GymnasiumEnv(SyncVectorEnv([lambda: wrap(Constant(space, np.int64([value])))], autoreset_mode=mode))
+        envs.reset()
+        return envs
+
+    envs, buffer = vector(300), jxr.TransitionBuffer(8, num_envs=1)
+    with pytest.warns(UserWarning, match="^final observation: it came as int64.* int8") as caught:
+        step = envs.step([0]).transition
+    assert caught[0].filename == __file__
+    assert step.obs.tolist() == step.next_obs.tolist() == [[44]]
+    jax.eval_shape(lambda: buffer.add(buffer.init(envs.example()), step))
+    assert vector(3).step([0]).transition.next_obs.dtype == np.int8
+    assert vector(300, Reports, "NextStep").step([0]).transition.next_obs.tolist() == [[44]]
+
+
+def test_an_observation_that_is_wider_than_its_space_gets_a_warning():
+    with pytest.warns(UserWarning, match="^obs: the environment returns float32, but its space declares float16"):
+        GymnasiumEnv(Constant(spaces.Box(0, 1, (1,), np.float16), np.float32([1e5]))).reset()
+    GymnasiumEnv(Constant(spaces.Box(0, 1, (1,)), np.float64([0.1]))).reset()
+    GymnasiumEnv(Constant(spaces.Discrete(2), np.int64(1))).reset()
 
 
 def test_observation_wrappers_around_autoreset():
