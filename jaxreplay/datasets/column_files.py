@@ -91,5 +91,6 @@ def _check_declared(path: Path, declared: dict[str, Declared]) -> None:
             )
         if key == "next_observations" and shape != obs:
             raise ValueError(f"{name}: expected shape {obs}, as in observations, got shape {shape}.")
+    unwritten = 0
     for key, column in declared.items():
-        check_written(f"{path}: {key}", column)
+        unwritten = check_written(f"{path}: {key}", column, unwritten)

@@ -9,7 +9,15 @@ import jax
 
 from jaxreplay.base.paths import absolute
 from jaxreplay.base.step import Transition
-from jaxreplay.datasets.declared_arrays import Declared, check_written, of_hdf5, reading
+from jaxreplay.datasets.column_files import local_file
+from jaxreplay.datasets.declared_arrays import (
+    UNREADABLE,
+    Declared,
+    check_written,
+    of_hdf5,
+    raise_if_from_system,
+    reading,
+)
 from jaxreplay.datasets.libraries import require
 from jaxreplay.datasets.step_checks import warn_of_reward_column
 from jaxreplay.datasets.whole_episodes import join_episodes
@@ -33,6 +41,7 @@ def load_minari(dataset: Any) -> Transition:
         A `Transition` of NumPy arrays `[N]`. Dict and Tuple spaces give dicts and tuples.
 
     Raises:
+        OSError: If a file is missing, locked or not yours to read, with its path.
         ValueError: If the dataset is damaged, with its path and the cause.
     """
     minari = import_minari()
@@ -45,7 +54,7 @@ def load_minari(dataset: Any) -> Transition:
         )
     folder = Path(dataset.storage.data_path)
     if dataset.storage.FORMAT == "hdf5":
-        _check_shapes(folder / "main_data.hdf5", dataset.episode_indices)
+        _check_shapes(folder / "main_data.hdf5", dataset.episode_indices, dataset.total_steps)
     try:
         steps = join_episodes(_episodes(dataset))
     except (TypeError, ValueError) as error:
@@ -77,17 +86,20 @@ def locate(name: str, dataset_id: str) -> tuple[Path, str | None]:
             f"{name}: expected an id such as 'name-v0' or 'namespace/name-v0', got {dataset_id!r}. Datasets lie "
             "under MINARI_DATASETS_PATH, to which `minari download` fetches them. load_minari also takes a folder."
         ) from error
-    return minari.storage.get_dataset_path(dataset_id).resolve(), namespace
+    # Minari's own `get_dataset_path` would create the root folder.
+    root = os.environ.get("MINARI_DATASETS_PATH", os.path.expanduser("~/.minari/datasets"))
+    return Path(root, dataset_id).resolve(), namespace
 
 
 def _data_folder(dataset: str | os.PathLike[str]) -> Path:
     """The folder that holds the metadata of the dataset with this id or path."""
     if isinstance(dataset, str):
-        is_folder = os.path.isdir(os.path.expanduser(dataset))
+        is_folder = os.path.isdir(text := os.path.expanduser(dataset))
         try:
             by_id = locate("dataset", dataset)[0]
         except ValueError:
-            if not is_folder:
+            # A string that starts as a real path does is a folder's name, perhaps mistyped, and no malformed id.
+            if not (is_folder or os.path.isabs(text) or os.path.exists(text.split("/")[0])):
                 raise
         else:
             if (by_id / "data").exists():
@@ -99,10 +111,11 @@ def _data_folder(dataset: str | os.PathLike[str]) -> Path:
                 )
     folder = absolute(dataset, "Download the dataset first: nothing is fetched here.")
     for candidate in (folder / "data", folder):
-        if (candidate / "metadata.json").is_file():
+        if os.path.lexists(candidate / "metadata.json"):
             return candidate
+    fault = "has no data/metadata.json" if folder.exists() else "is missing"
     raise FileNotFoundError(
-        f"dataset: expected a Minari dataset's folder, got {folder}, which has no data/metadata.json. "
+        f"dataset: expected a Minari dataset's folder, got {folder}, which {fault}. "
         "Pass the folder that is named after the dataset, such as expert-v0."
     )
 
@@ -110,6 +123,7 @@ def _data_folder(dataset: str | os.PathLike[str]) -> Path:
 def _open(folder: Path) -> Any:
     """Opens a dataset, unless its metadata would make Minari run an environment or take memory without bound."""
     minari, file = import_minari(), folder / "metadata.json"
+    local_file(file)
     with reading(str(file)):
         metadata = dict(minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder))
     if not {"observation_space", "action_space"} <= metadata.keys():
@@ -120,7 +134,10 @@ def _open(folder: Path) -> Any:
     for key in ("total_episodes", "total_steps"):
         if type(metadata.get(key)) is not int or metadata[key] < 0:
             raise ValueError(f"{file}: {key}: expected a count, got {metadata.get(key)!r}. The metadata is damaged.")
-    # Minari makes an array of all the episodes' numbers. Each episode adds at least a byte to an entry of the folder.
+    for data in [folder / "main_data.hdf5"] if metadata.get("data_format") == "hdf5" else folder.glob("*/part-*"):
+        local_file(data)
+    # Minari allocates an array as long as total_episodes, so a wrong count could exhaust memory. A true count cannot
+    # exceed the size in bytes of the folder's entries, because every episode takes up at least one byte.
     size = sum(path.stat().st_size or 1 for path in folder.iterdir() if path.exists())
     if metadata["total_episodes"] > size:
         raise ValueError(
@@ -131,7 +148,7 @@ def _open(folder: Path) -> Any:
         return minari.MinariDataset(folder)
 
 
-def _check_shapes(path: Path, numbers: Any) -> None:
+def _check_shapes(path: Path, numbers: Any, total_steps: int) -> None:
     """Refuses an HDF5 episode whose declared shapes cannot be right, since Minari would read all of it first."""
     h5py = require("h5py", extra="minari")
 
@@ -145,6 +162,7 @@ def _check_shapes(path: Path, numbers: Any) -> None:
 
     with reading(str(path)):
         file = h5py.File(path, "r")
+    steps = unwritten = 0
     with file:
         for number in numbers:
             with reading(f"{path}: episode_{number}"):
@@ -158,7 +176,13 @@ def _check_shapes(path: Path, numbers: Any) -> None:
                     "T + 1 observations and T rows of the rest, so the dataset is damaged."
                 )
             for key, array in declared.items():
-                check_written(f"{path}: {key}", array)
+                unwritten = check_written(f"{path}: {key}", array, unwritten)
+            steps += min(rows.values(), default=0)
+            if steps > total_steps:
+                raise ValueError(
+                    f"{path}: expected the {total_steps} steps that the metadata declares, got {steps} by the end of "
+                    f"episode_{number}. The dataset is damaged, so download or write it again."
+                )
 
 
 def _is_step_data(key: str) -> bool:
@@ -174,9 +198,10 @@ def _episodes(dataset: Any) -> Iterator[dict[str, Any]]:
             extras = (episode.infos or {}).get(EXTRAS)
             yield {**vars(episode), "extras": jax.tree.map(lambda leaf: leaf[1:], extras)}
             number += 1
-    except (MemoryError, PermissionError, ImportError, Warning):
+    except (MemoryError, ImportError, Warning):
         raise
     except Exception as error:  # Minari passes on whatever h5py, Arrow or Pillow raises, and checks by `assert`.
+        raise_if_from_system(str(dataset.storage.data_path), error)
         raise ValueError(
             f"Minari cannot read episode {number} of {dataset.id} ({type(error).__name__}: {error}). "
             + _likely_cause(dataset, error)
@@ -197,7 +222,7 @@ def _likely_cause(dataset: Any, error: Exception) -> str:
             "It is damaged, or was written in Arrow or Parquet with an info that is a 1-D NumPy array. Write such an "
             "info as a list, or use HDF5."
         )
-    return "It is damaged or incomplete, so download or write it again."
+    return UNREADABLE
 
 
 def _has_image(space: Any) -> bool:

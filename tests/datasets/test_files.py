@@ -1,5 +1,6 @@
 """Files in the layouts of D4RL and OGBench."""
 
+import errno
 import io
 import re
 import sys
@@ -202,6 +203,7 @@ def test_only_a_local_file_is_read(load, tmp_path):
         ({"observations": (25_000_000, 17)}, "observations: expected 7 rows"),
         ({"terminals": (10**12,)}, "observations: expected 1000000000000 rows"),
         ({"actions": (7, 10**12)}, "actions: it declares shape .* never written"),
+        (dict.fromkeys(D4RL, (10**7,)), "observations: it declares shape .* never written, nor were 40,000,000"),
         (dict.fromkeys(D4RL, (10**12,)), "terminals: it declares shape .* never written"),
     ],
 )
@@ -232,6 +234,39 @@ def test_a_large_array_that_was_written_is_read_however_well_it_compresses(hdf5)
         file.create_dataset("actions", data=np.zeros((7, 10**7), np.uint8), compression="lzf")
     assert path.stat().st_size < 10**7
     assert load_d4rl(path).action.shape == (7, 10**7)
+
+
+@pytest.mark.parametrize("name", ["source.h5", "/moved/source.h5", "100%%.h5", "prefixed.h5", "."])
+def test_a_virtual_array_needs_its_source(hdf5, monkeypatch, name):
+    path, layout = hdf5(rewards=None), h5py.VirtualLayout((7,), "f4")
+    layout[:] = h5py.VirtualSource(name, "x", (7,))
+    layout[7:] = h5py.VirtualSource("empty.h5", "x", (0,))
+    with h5py.File(path, "a") as file:
+        file.create_virtual_dataset("rewards", layout)
+    places = {".": path.name, "100%%.h5": "100%.h5", "prefixed.h5": "prefix/prefixed.h5"}
+    source = path.parent / places.get(name, "source.h5")
+    source.parent.mkdir(exist_ok=True)
+    monkeypatch.setenv("HDF5_VDS_PREFIX", str(path.parent / "prefix"))
+    for _ in range(2):  # first without the source's file, then without the array in it
+        assert_refused(load_d4rl, path, "rewards: .*is virtual, and needs x in .*, which is missing")
+        h5py.File(source, "a").close()
+    with h5py.File(source, "a") as file:
+        file["x"] = D4RL["rewards"]
+    assert load_d4rl(path).reward.tolist() == list(range(7))
+
+
+def test_an_intact_file_is_not_called_damaged(hdf5, monkeypatch):
+    def locked(*_):
+        raise BlockingIOError(errno.EAGAIN, "unable to lock file")
+
+    path = hdf5(rewards=None)
+    with h5py.File(path, "a") as file:
+        array = file.create_dataset("rewards", (7,), "f4", chunks=(7,), compression=32015, allow_unknown_filter=True)
+        array.id.write_direct_chunk((0,), b"x")
+    assert_refused(load_d4rl, path, "rewards: it cannot be read.*compression plugin")
+    monkeypatch.setattr(h5py, "File", locked)
+    with pytest.raises(BlockingIOError, match=r"data\.hdf5: unable to lock file.*open for writing"):
+        load_d4rl(path)
 
 
 def test_a_small_npz_file_is_refused_from_the_shapes_that_it_declares(npz, peak_bytes):

@@ -149,8 +149,9 @@ def test_an_environment_that_a_dataset_names_is_never_made(root):
 def test_only_a_local_dataset_is_read(root):
     with pytest.raises(FileNotFoundError, match="minari download absent-v0"):
         load_minari("absent-v0")
-    with pytest.raises(FileNotFoundError, match="expected a Minari dataset's folder"):
-        load_minari(root)
+    for folder in (root, str(root / "absent-v0"), "../absent-v0"):
+        with pytest.raises(FileNotFoundError, match="expected a Minari dataset's folder"):
+            load_minari(folder)
     with pytest.raises(TypeError, match="expected an id, a folder or a MinariDataset"):
         load_minari([])
 
@@ -162,6 +163,17 @@ def test_a_dataset_loads_from_its_folder(root, monkeypatch, assert_same):
     folder = root / "tests/moved-v0"
     for path in (folder, str(folder), folder / "data", "tests/moved-v0"):
         assert_same(load_minari(path), plain_steps())
+    assert not (root / "elsewhere").exists()
+
+
+@pytest.mark.parametrize("name", ["main_data.hdf5", "metadata.json"])
+def test_a_dangling_link_is_named(root, name):
+    save_minari(plain_steps(), "link-v0", **PLAIN)
+    (file := root / "link-v0/data" / name).unlink()
+    file.symlink_to("gone")
+    for dataset in ("link-v0", root / "link-v0"):
+        with pytest.raises(FileNotFoundError, match=f"{name}, a link to .*gone, which is missing"):
+            load_minari(dataset)
 
 
 @pytest.mark.parametrize(
@@ -172,6 +184,7 @@ def test_a_dataset_loads_from_its_folder(root, monkeypatch, assert_same):
         (lambda text: text.replace('"total_steps": 3', '"total_steps": "3"'), "total_steps: expected a count"),
         (lambda text: text.replace('"total_episodes": 1', '"total_episodes": 1000000000000'), "more than the folder"),
         (lambda text: text.replace('"total_episodes": 1', '"total_episodes": 2'), "episode_1: .*KeyError"),
+        (lambda text: text.replace('"total_steps": 3', '"total_steps": 2'), "hdf5: expected the 2 steps .* got 3"),
         (lambda text: text.replace("minari_version", "version"), "KeyError: 'minari_version'"),
         (lambda text: text.replace("Discrete", "Discreet"), "metadata.json: it cannot be read"),
     ],
@@ -205,6 +218,15 @@ def test_an_episode_is_refused_from_the_shapes_that_it_declares(root, peak_bytes
     assert peak_bytes(refuse)[1] < 10**6
 
 
+def test_unwritten_bytes_count_over_all_episodes(root):
+    save_minari(plain_steps(terminated=np.ones(3, bool)), "bad-v0", **PLAIN)
+    with h5py.File(root / "bad-v0/data/main_data.hdf5", "a") as file:
+        for episode in file.values():
+            episode.create_dataset("infos/x", (2, 15_000_000), "u1")
+    with pytest.raises(ValueError, match=r"/episode_2/infos/x: .* never written, nor were 60,000,000"):
+        load_minari("bad-v0")
+
+
 @pytest.mark.parametrize(("data_format", "pattern"), [("hdf5", "*.hdf5"), ("parquet", "*/*.parquet")])
 def test_a_file_that_is_cut_short_is_refused_with_its_path(root, unsigned, data_format, pattern):
     buffers = [EpisodeBuffer(**rich_episodes()[0][0])]
@@ -230,12 +252,14 @@ def test_raw_images_that_minari_takes_for_jpeg_are_explained(root, unsigned, dat
     assert (load_minari("raw-v0").obs["image"] == episode["observations"]["image"][:-1]).all()
 
 
-@pytest.mark.parametrize("dataset_id", ["file:///data/name-v0", "../name-v0", "unversioned", "a/name-v0"])
+@pytest.mark.parametrize("dataset_id", ["file:///data/name-v0", "x.y/name-v0", "unversioned", "a/name-v0"])
 def test_a_malformed_id_is_refused(dataset_id, root):
     with pytest.raises(ValueError, match="expected an id such as"):
         load_minari(dataset_id)
     with pytest.raises(ValueError, match="expected an id such as"):
         save_minari(plain_steps(), dataset_id, **PLAIN)
+    with pytest.raises(ValueError, match="expected an id such as"):
+        save_minari(plain_steps(), "../name-v0", **PLAIN)
     assert not list(root.iterdir())
 
 
