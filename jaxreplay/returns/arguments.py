@@ -48,9 +48,9 @@ def check_arguments(arguments: dict[str, Any], axis: int | None) -> dict[str, An
             case "terminated" | "done" if value is None:
                 fields["terminated"] = _never(data["rewards"], flags)
             case "terminated" | "done":
-                fields["terminated"] = validate_flags(name, value, flags)
+                fields["terminated"] = _validate_flags(name, value, flags)
             case "truncated" | "mask" | "skip":
-                fields[name] = validate_flags(name, value, flags)
+                fields[name] = _validate_flags(name, value, flags)
             case "n" | "horizon":
                 check_count(name, value)
                 fields["window"] = validate_array(name, value, (), np.int32)
@@ -62,7 +62,7 @@ def check_arguments(arguments: dict[str, Any], axis: int | None) -> dict[str, An
             case "ratios" | "next_ratios":
                 fields["ratios"] = validate_array(name, value, flags if value.ndim == len(flags) else shape, dtype)
             case _:
-                fields[name] = validate_array(name, value, shape, dtype, _remedy_for_values(value.shape, shape))
+                fields[name] = validate_array(name, value, shape, dtype, _remedy_for_values(value.shape, shape, axis))
     if chance is not None:
         fields |= {"terminated": fields["terminated"] & (chance == 0), "gamma": fields["gamma"] * (1 - chance)}
     return fields
@@ -78,13 +78,31 @@ def _chance_of_ending(name: str, flags: Any, dtype: DType) -> jax.Array | None:
         return None
     if not is_concrete(flags):
         return jnp.where((flags > 0) & (flags < 1), flags, 0).astype(dtype)
-    flags = np.asarray(flags)
-    if (chances := flags[(flags > 0) & (flags < 1)]).size:
-        raise ValueError(
-            f"{name}: expected only 0 or 1, got {chances[0]!s}. A chance of ending belongs in the discount: pass "
-            f"{name}=None and gamma=gamma * (1 - chance). If it is the chance of going on, pass gamma=gamma * chance."
-        )
+    _refuse_chance(
+        name,
+        flags,
+        f"A chance of ending belongs in the discount: pass {name}=None and gamma=gamma * (1 - chance). "
+        "If it is the chance of going on, pass gamma=gamma * chance.",
+    )
     return None
+
+
+def _validate_flags(name: str, value: Any, shape: Shape) -> Any:
+    """`validate_flags`, whose advice to pass `x > 0` would turn every chance into a certainty."""
+    _refuse_chance(
+        name,
+        as_array(name, value),
+        "It cannot be a chance or a weight. Draw flags with jax.random.bernoulli(key, chance), or multiply the "
+        "result by your weights. Where a function has a gamma, a chance of ending belongs in that.",
+    )
+    return validate_flags(name, value, shape)
+
+
+def _refuse_chance(name: str, flags: Any, remedy: str) -> None:
+    if jnp.issubdtype(flags.dtype, jnp.floating) and is_concrete(flags):
+        flags = np.asarray(flags)
+        if (chances := flags[(flags > 0) & (flags < 1)]).size:
+            raise ValueError(f"{name}: expected only 0 or 1, got {chances[0]!s}. {remedy}")
 
 
 def _flag_shape(arguments: dict[str, Any], rewards: Shape, axis: int | None) -> Shape:
@@ -112,9 +130,17 @@ def _never(rewards: Any, shape: Shape) -> Any:
     return jnp.zeros_like(rewards, bool).any(tuple(range(len(shape), rewards.ndim)))
 
 
-def _remedy_for_values(values: Shape, rewards: Shape) -> str:
+def _remedy_for_values(values: Shape, rewards: Shape, axis: int | None) -> str:
     """Advice for values that do not have the shape of the rewards, by the most likely cause."""
     if len(values) == len(rewards):
+        differing = [index for index, size in enumerate(values) if size != rewards[index]]
+        if sorted(values) == sorted(rewards):
+            return "Its axes seem to be in another order than those of the rewards. Transpose one of the two."
+        if differing != [axis or 0]:
+            return (
+                "Each reward needs a value of its own. If the values are an ensemble's, reduce that axis first, as in "
+                "x.min(-1, keepdims=True), or map this function over it with jax.vmap."
+            )
         return (
             "Each reward needs its own entry: values are those of each step's obs, and next_values those of its true "
             "next_obs. Shifting one array by a row gives the wrong one after an auto-reset."

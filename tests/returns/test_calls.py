@@ -144,6 +144,9 @@ def test_the_program_does_not_grow_with_the_length_or_n(name):
         ((4, 3), (4, 3, 1), "Drop the critic's last axis"),
         ((4, 3, 1), (4, 3), "Drop the last axis of size 1 from the rewards"),
         ((4, 3, 2), (4, 3), "a value of its own"),
+        ((4, 3, 1), (4, 3, 2), "an ensemble's"),
+        ((4, 3), (3, 4), "Transpose"),
+        ((4, 3), (5, 3), "a value of its own"),
         ((4, 3), (4, 4), "true next_obs.*auto-reset"),
     ],
 )
@@ -178,6 +181,14 @@ def test_none_takes_the_explicit_sharding_of_the_rewards():
     ones = jax.device_put(np.ones((2, 4)), jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec(None, "d")))
     with jax.set_mesh(mesh):
         assert np.asarray(jax.jit(targets)(ones)).tolist() == [[1.75] * 4, [1.5] * 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "advice"), [("done", 0.01, "bernoulli"), ("mask", 0.99, "weights"), ("done", 2.0, "x > 0")]
+)
+def test_a_flag_that_cannot_be_a_chance_is_not_told_to_become_certain(name, value, advice):
+    with pytest.raises(ValueError, match=f"^{name}: expected only 0 or 1, got {value}.*{advice}"):
+        jxr.episode_totals(np.ones(3), **{"done": None, name: np.full(3, value)})
 
 
 def test_a_chance_of_ending_belongs_in_gamma():
