@@ -24,6 +24,7 @@ def with_goal(step, goal):
     """One step as it would have been in pursuit of the bits of `goal`. The environment is made of it too."""
     reached = (step.next_obs["bits"] == goal["bits"]).all()
     obs, next_obs = ({"bits": obs["bits"], "goal": goal["bits"]} for obs in (step.obs, step.next_obs))
+    # Only the goal ends an episode here. In an environment that can also crash, keep that: reached | crashed.
     return step.replace(obs=obs, next_obs=next_obs, reward=reached.astype(jnp.float32), terminated=reached)
 
 
