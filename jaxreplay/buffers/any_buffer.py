@@ -1,4 +1,4 @@
-"""What every buffer has, whether or not it samples. `Stateful` knows a buffer by this alone."""
+"""What every buffer has, whether or not it samples. `Stateful` allocates, adds and clears through this alone."""
 
 import abc
 from typing import Any, ClassVar

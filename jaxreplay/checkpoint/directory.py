@@ -12,7 +12,7 @@ import jax
 
 from jaxreplay.base.paths import PathLike, absolute, flush, make_folder
 from jaxreplay.checkpoint import orbax_io, processes
-from jaxreplay.checkpoint.file_format import VERSION, Json
+from jaxreplay.checkpoint.file_format import VERSION, Json, plans
 from jaxreplay.checkpoint.files import replacing
 from jaxreplay.checkpoint.locks import LOCK, locked
 from jaxreplay.checkpoint.own_thread import stop_if_cancelled
@@ -38,8 +38,8 @@ def commit(path: PathLike, manifest: Json, write_arrays: Callable[[Path], None])
     root, leads, untidy = absolute(path), jax.process_index() == 0, []
     _refuse_foreign(root)
     make_folder(root)
-    with locked(root, writing=True) if leads else contextlib.nullcontext(False) as is_refused:
-        number, mount_lacks_locks = processes.from_first([_next_number(root) if leads else 0, is_refused])
+    with locked(root, writing=True) if leads else contextlib.nullcontext(False) as lock_was_refused:
+        number, mount_lacks_locks = processes.from_first([_next_number(root) if leads else 0, lock_was_refused])
         if mount_lacks_locks:
             orbax_io.avoid_system_locks()
         arrays = root / f"jaxreplay-arrays-{number}"
@@ -121,6 +121,12 @@ def _publish(arrays: Path, manifest: Json) -> None:
             flush(entry)
             if entry.is_file():
                 files[name.as_posix()] = _digest(entry)
+    parts = {str(piece[0]) for plan in plans(manifest).values() for piece in plan["pieces"]}
+    if not parts <= {name.partition("/")[0] for name in files}:
+        raise OSError(
+            f"Something removed {arrays} during the save, so any earlier checkpoint stays. On a mount without locks, "
+            "only one job at a time may save to a path."
+        )
     flush(arrays.parent)
     content = {"version": VERSION, "arrays": arrays.name, "files": files, **manifest}
     stop_if_cancelled()

@@ -63,12 +63,10 @@ def restore(entry: Json, array: Any, target: Any) -> Any:
 
 
 def wants_python_scalar(target: Any) -> bool:
-    """Whether a leaf of `like` is a Python scalar, or what `jax.eval_shape` makes of one.
-
-    That is weakly typed, except for a bool.
-    """
-    is_abstract_scalar = isinstance(target, jax.ShapeDtypeStruct) and not target.shape
-    return type(target) in _PLAIN or (is_abstract_scalar and (target.weak_type or target.dtype == np.bool_))
+    """Whether a leaf of `like` is a Python scalar, or the weakly typed one that `jax.eval_shape` makes of a number."""
+    return type(target) in _PLAIN or (
+        isinstance(target, jax.ShapeDtypeStruct) and target.weak_type and not target.shape
+    )
 
 
 def type_of(leaf: Any) -> str:

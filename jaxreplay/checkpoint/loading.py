@@ -69,7 +69,7 @@ def check_and_read(path: PathLike, manifest: Json, like: Like, read: Callable[[P
 
 
 class WantedState:
-    """One buffer's state in `like`, and where the arrays go from which it is made."""
+    """One buffer's state in `like`. It says on which devices to load the saved arrays that make up that state."""
 
     def __init__(self, path: str, like: State) -> None:
         self.path, self.like, self.batch_axes = path, like, batch_axes_of(f"like{path}", like)
@@ -78,7 +78,7 @@ class WantedState:
         self.columns = {path + name: leaf for name, leaf in state_as_arrays.arrays_of_columns(self.stacked).items()}
 
     def target(self, name: str, plan: Json) -> PyTree:
-        """What stands for one saved array of this state, as a leaf of `like` does for any other."""
+        """An abstract array, or a NumPy one, that tells `orbax_io.read` where to put one of this state's arrays."""
         if in_host_memory(self.columns.get(name)):
             return np.zeros((), plan["dtype"])
         return jax.ShapeDtypeStruct(plan["shape"], plan["dtype"], sharding=self.sharding)

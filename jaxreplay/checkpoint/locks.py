@@ -16,24 +16,26 @@ LOCK = "jaxreplay.lock"  # a file, since a lock on a folder does not reach the o
 
 _HAS_FLOCK = os.name == "posix"
 
-_held: contextvars.ContextVar[tuple[Path, ...]] = contextvars.ContextVar("held", default=())  # by this call's callers
-_turns: dict[tuple[int, Path], threading.Lock] = {}  # by process too, since a forked child inherits locks that are held
+# The folders that this thread has locked. A signal handler sees those of the code that it interrupted.
+_mine: contextvars.ContextVar[tuple[Path, ...]] = contextvars.ContextVar("mine", default=())
+# A lock for each process and folder. A forked child needs its own, since it inherits its parent's locked.
+_turns: dict[tuple[int, Path], threading.Lock] = {}
 
 
 @contextlib.contextmanager
 def locked(folder: Path, *, writing: bool) -> Iterator[bool]:
     """Waits for its turn. Gives True if the mount has refused to lock, so that only this process's threads wait."""
-    if folder in _held.get():
+    if folder in _mine.get():
         raise RuntimeError(
             f"{folder} is being loaded by the code that this call interrupted, so it would wait for itself. The "
             "checkpoint is unchanged. In a signal handler, save only once the load has returned."
         )
     with contextlib.ExitStack() as release:
-        release.callback(_held.set, _held.get())
-        _held.set((*_held.get(), folder))
+        release.callback(_mine.set, _mine.get())
+        _mine.set((*_mine.get(), folder))
         turn = _turns.setdefault((os.getpid(), folder), threading.Lock())
-        with turn, _among_processes(folder / LOCK, writing) as is_refused:
-            yield is_refused
+        with turn, _among_processes(folder / LOCK, writing) as mount_lacks_locks:
+            yield mount_lacks_locks
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Runs a save, or a call of Orbax, in a thread of its own, so that a signal handler can save at any moment.
+"""Runs a save, or a call of Orbax, in a thread of its own, so that a signal handler can save as well.
 
 Python runs a handler in the main thread, between any two steps of whatever that thread is doing. If it were saving, it
 could hold locks that the handler's save needs, and would not release them until the handler returned. So the caller
@@ -50,8 +50,8 @@ def run(function: Callable[[], Result]) -> Result:
             raise
         raise RuntimeError(
             "Python is exiting, and no longer runs the threads that a checkpoint needs. Any earlier checkpoint is "
-            "unchanged. Save in a `finally` block around the training loop, rather than in an atexit handler or in a "
-            "thread that outlives the main one."
+            "unchanged. Make this call in a `finally` block around the training loop, rather than in an atexit handler "
+            "or in a thread that outlives the main one."
         ) from error
 
 
@@ -68,9 +68,11 @@ class _Worker(threading.Thread):
         self._function, self._variables = function, contextvars.copy_context()
         self._jax_settings = is_x64(), jax.config.jax_default_device  # type: ignore[attr-defined]
         self._outcome: tuple[Any, BaseException | None] | None = None
-        # Unlike `Thread.join` and `Event`, these two are written in C, so no interrupt leaves them half changed.
+        # The threads signal each other with a queue and a lock. Both are written in C, so no interrupt leaves them half
+        # changed, as it can an `Event` or `Thread.join`. The end is signalled by a lock and not by a second queue,
+        # because a queue's `get` never returns if a signal handler runs past its timeout.
         self._may_begin: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._unfinished = threading.Lock()  # a queue's `get` never returns if a handler outlasts its timeout
+        self._unfinished = threading.Lock()
         self._unfinished.acquire()
 
     def run(self) -> None:
@@ -116,7 +118,8 @@ def _jax_settings(x64: bool, device: Any) -> Iterator[None]:
         jax.debug_nans(False),  # a NaN that is only copied is no fault to report
         jax.debug_infs(False),
         # JAX makes a thread wait if another is tracing the same function for the same shapes and settings. That other
-        # one may be the interrupted thread, which waits for us. A rare value of a setting we never use keeps us apart.
+        # one may be the interrupted thread, which waits for us. A save multiplies no matrices, so this changes nothing
+        # but that its settings differ from those of any other code.
         jax.default_matmul_precision("BF16_BF16_F32_X3"),
     ):
         yield

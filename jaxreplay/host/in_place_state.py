@@ -174,8 +174,8 @@ class InPlaceState:
 def _also_in_a_handler(compile_program: Callable[[], Any]) -> Any:
     """Compiles, even in a signal handler that has interrupted JAX while it was tracing one of the same functions.
 
-    JAX takes that for a recursion, since its caches have an unfinished entry for the same shapes and settings. With a
-    rare value of a harmless setting, the handler gets entries of its own.
+    JAX takes that for a recursion, since its caches have an unfinished entry for the same shapes and settings. So the
+    second try changes the precision of matrix products, which a buffer has none of, and gets entries of its own.
     """
     try:
         return compile_program()

@@ -36,7 +36,7 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
 
     It has the methods of the buffer that it wraps, without their `state` and `key` arguments. Shapes are the same, and
     a method that writes returns None. A call raises whatever the buffer's would on a concrete state, and then has
-    changed nothing. It is not for use under `jit`, where a call raises `TypeError`.
+    changed nothing. It is not for use under `jit`, where a call other than `save` raises `TypeError`.
 
     You need not call `init`: the first `add` or `extend` allocates the state for data like its own. For an `ItemBuffer`
     or a `Queue`, that first `add` is taken as one entry, and that first `extend` as many along one axis.
@@ -87,7 +87,12 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
     def save(self, path: PathLike) -> None:
         """Saves the state as `jaxreplay.save` does, and the key with it. Other threads' calls wait meanwhile.
 
-        A signal handler may call it at any moment. A call that the signal interrupted is saved wholly or not at all.
+        A signal handler may call it, also during another call or while JAX is tracing. A call that the signal
+        interrupted is saved wholly or not at all. Inside a jitted function it saves once, while that is traced.
+
+        Raises:
+            NotEnoughData: If nothing is allocated yet, as before the first `init`, `add` or `load`.
+            RuntimeError: If a signal handler calls it during a `load` of the same path.
         """
         with self._lock:
             key = {"data": self._key.data.tolist(), "impl": str(self._key.impl)}
@@ -103,19 +108,22 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
         A store that has been written or assigned stays until the new one is whole, so that a failed load loses
         nothing. That needs room for both. One that is fresh from `init` is freed first.
         """
-        with directory.opened(path) as manifest, jax.default_device(self._placement.device_for_new_state()):
+        # The folder stays locked until the new state is in place, or a signal handler could save the old one over it.
+        with directory.opened(path) as manifest:
             if "" not in manifest["states"]:
                 raise ValueError(
                     f"{path} holds a pytree, not the bare state of one buffer. Use jaxreplay.load, then set .state."
                 )
-            if self._in_place is None:
-                like = jax.eval_shape(self._buffer.init, file_format.decode_example(manifest["states"][""]["example"]))
-            else:
-                like = self._in_place.like if self._in_place.release_if_empty() else self._in_place.state()
-            in_place, key = self._taken_over(loading.load_opened(path, manifest, like)), self._key.typed()
-        if saved := manifest["notes"].get("key"):
-            key = jax.random.wrap_key_data(jnp.array(saved["data"], jnp.uint32), impl=saved["impl"])
-        self._go_on_with(in_place, key)
+            with jax.default_device(self._placement.device_for_new_state()):
+                if self._in_place is None:
+                    example = file_format.decode_example(manifest["states"][""]["example"])
+                    like = jax.eval_shape(self._buffer.init, example)
+                else:
+                    like = self._in_place.like if self._in_place.release_if_empty() else self._in_place.state()
+                in_place, key = self._taken_over(loading.load_opened(path, manifest, like)), self._key.typed()
+            if saved := manifest["notes"].get("key"):
+                key = jax.random.wrap_key_data(jnp.array(saved["data"], jnp.uint32), impl=saved["impl"])
+            self._go_on_with(in_place, key)
 
     def __repr__(self) -> str:
         if "_key" not in vars(self):  # a debugger may print one whose constructor has raised

@@ -5,6 +5,6 @@ from jaxreplay.released import format_1, pickles
 
 
 def install() -> None:
-    """Importing jaxreplay calls this. No other folder needs to know of earlier releases."""
+    """Importing jaxreplay calls this, so that no other folder has to import this one."""
     loading.EARLIER_FORMATS[1] = format_1.load_opened
     pickles.install()

@@ -188,7 +188,7 @@ def test_a_large_python_number_needs_a_python_number(large, zero, tmp_path):
         jxr.load(tmp_path, jnp.asarray(zero))
 
 
-NUMBERS = {"step": 2_100_000_000, "frames": -(2**70), "rate": 0.1, "large": 1e300, "endless": np.inf, "done": True}
+NUMBERS = {"step": 2_100_000_000, "frames": -(2**70), "rate": 0.1, "large": 1e300, "endless": np.inf}
 
 
 def test_python_numbers_come_back_exactly_into_an_abstract_like(x64, tmp_path):
@@ -196,6 +196,12 @@ def test_python_numbers_come_back_exactly_into_an_abstract_like(x64, tmp_path):
     loaded = jxr.load(tmp_path, jax.eval_shape(lambda: {name: type(value)() for name, value in NUMBERS.items()}))
     assert repr(sorted(loaded.items())) == repr(sorted(NUMBERS.items()))
     assert loaded["step"] + 100_000_000 == 2_200_000_000
+
+
+def test_a_python_bool_becomes_an_array_in_an_abstract_like(tmp_path):
+    """`eval_shape` makes the same of both, and `~False` would be -1."""
+    jxr.save(tmp_path, False)
+    assert ~jxr.load(tmp_path, jax.eval_shape(lambda: jnp.zeros((), bool))) == np.True_
 
 
 def test_a_python_float_that_an_array_rounds_gets_a_warning(tmp_path):

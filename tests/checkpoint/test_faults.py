@@ -232,3 +232,12 @@ def test_a_housekeeping_entry_among_the_arrays_may_vanish(path, monkeypatch):
     save(path, NEW)
     litter.unlink()
     assert load(path) == NEW
+
+
+def test_arrays_that_another_job_has_removed_are_not_committed(tmp_path, monkeypatch):
+    save(tmp_path, OLD)
+    write = orbax_io.write
+    monkeypatch.setattr(orbax_io, "write", lambda *given: (write(*given), shutil.rmtree(given[-1])))
+    with pytest.raises(OSError, match="only one job at a time"):
+        save(tmp_path, NEW)
+    assert load(tmp_path) == OLD

@@ -71,6 +71,22 @@ def test_a_save_at_each_line_of_a_call_holds_it_wholly_or_not_at_all(name, saved
     assert outcomes == {(0, 1), tuple(range(2 + added))}
 
 
+def test_once_a_load_has_begun_no_handler_saves_the_old_state_over_its_checkpoint(tmp_path, monkeypatch):
+    first, replay = jxr.Stateful(BUFFER), jxr.Stateful(BUFFER)
+    first.add(7), first.save(tmp_path), replay.init(0)
+    go_on_with = replay._go_on_with
+
+    def after_a_signal(*loaded):
+        with pytest.raises(RuntimeError, match="is being loaded"):
+            replay.save(tmp_path)
+        go_on_with(*loaded)
+
+    monkeypatch.setattr(replay, "_go_on_with", after_a_signal)
+    replay.load(tmp_path)
+    first.load(tmp_path)
+    assert entries(BUFFER, replay.state) == entries(BUFFER, first.state) == [7]
+
+
 def test_a_save_while_the_very_write_that_it_needs_is_being_traced(saved):
     replay = jxr.Stateful(BUFFER)
     replay.add(np.uint16(7))  # no other test has traced a write of this dtype
