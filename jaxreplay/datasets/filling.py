@@ -131,17 +131,17 @@ def steps_of(buffer: StreamBuffer, state: BufferState) -> Transition:
         raise TypeError(
             f"buffer: expected a stream buffer, got {type(buffer).__name__}, which has no episodes. Use its get_all."
         )
-    held, spec = StoredSteps(buffer, state), state.store.spec()
+    stored, spec = StoredSteps(buffer, state), state.store.spec()
     for name, leaf in named_leaves("state", spec):
         if is_key(leaf.dtype):
             raise TypeError(f"{name}: NumPy cannot hold typed PRNG keys. Store jax.random.key_data(key) instead.")
-    steps: Transition = jax.tree.map(lambda leaf: np.empty((len(held.rank), *leaf.shape), leaf.dtype), spec)
-    for start in range(0, len(held.rank), size := chunk_steps(state)):
+    steps: Transition = jax.tree.map(lambda leaf: np.empty((len(stored.rank), *leaf.shape), leaf.dtype), spec)
+    for start in range(0, len(stored.rank), size := chunk_steps(state)):
         span = slice(start, start + size)
-        chunk = held.read(held.stream[span], held.rank[span])
+        chunk = stored.read(stored.stream[span], stored.rank[span])
         for column, rows in zip(jax.tree.leaves(steps), jax.tree.leaves(chunk), strict=True):
             column[span] = rows
-    return steps.replace(truncated=steps.truncated | held.is_cut_off)
+    return steps.replace(truncated=steps.truncated | stored.is_cut_off)
 
 
 def _deal(steps: Transition, envs: int, compact: bool) -> tuple[Deal, int]:

@@ -37,7 +37,8 @@ def convert(
     time.
 
     The new state is built on the device of `state`, so a store in the host's memory never passes through an
-    accelerator. If `state` lies on several devices, it is built on the first of them.
+    accelerator. If `state` lies on several devices, it is built on the first of them. If you have set
+    `jax.default_device`, it is built there instead.
 
     Args:
         state: A state of `source`. It may be a batch of states along leading axes, as from `vmap`, which are merged.
@@ -70,45 +71,48 @@ def convert(
     _check_pair(source, target)
     if num_shards is not None:
         check_size("num_shards", num_shards)
-    held = StoredSteps(source, state)
-    with jax.default_device(held.device):
-        new = _converted(held, source, target, () if num_shards is None else (int(num_shards),))
+    stored = StoredSteps(source, state)
+    device = default_device() if jax.config.jax_default_device else stored.device  # type: ignore[attr-defined]
+    with jax.default_device(device):
+        new = _converted(stored, source, target, () if num_shards is None else (int(num_shards),))
     # Unless it is committed, the next jitted call would move it to the default device. Shards stay free to be spread.
-    is_pinned = any(leaf.committed and len(leaf.devices()) == 1 for leaf in jax.tree.leaves(held.state))
-    if is_pinned and num_shards is None and held.device != default_device():
-        new = jax.device_put(new, held.device)
+    is_pinned = any(leaf.committed and len(leaf.devices()) == 1 for leaf in jax.tree.leaves(stored.state))
+    if is_pinned and num_shards is None and device != default_device():
+        new = jax.device_put(new, device)
     return new
 
 
-def _converted(held: StoredSteps, source: Buffer, target: Buffer, shape: Shape) -> BufferState:
+def _converted(stored: StoredSteps, source: Buffer, target: Buffer, shape: Shape) -> BufferState:
     """A batch of new states of this shape, on JAX's default device."""
-    state = held.state
+    state = stored.state
     largest = np.max(jax.device_get(state.sampler.default_priority()))
     new = _empty(target, largest, spec=Static.of(state.store.spec()), layout=for_platform(), shape=shape)
     if getattr(target.sampler, "max_over", None) == "buffer":  # or else the order of the steps would decide
-        held.priorities[np.isnan(held.priorities)] = largest
+        stored.priorities[np.isnan(stored.priorities)] = largest
     streams, ring = math.prod(shape) * new.store.ring.num_envs, new.store.ring
     if not isinstance(target, StreamBuffer):
         _refuse_time(state, new)
-        deal = _kept(held) if streams == len(held.counts) else _in_turn(held, streams)
+        deal = _kept(stored) if streams == len(stored.counts) else _in_turn(stored, streams)
         return extend_in_chunks(
-            new, deal.newest(ring.capacity), lambda i: (held.read(held.stream[i], held.rank[i]), held.priorities[i])
+            new,
+            deal.newest(ring.capacity),
+            lambda i: (stored.read(stored.stream[i], stored.rank[i]), stored.priorities[i]),
         )
 
-    goes_on = streams == len(held.counts) and ring.num_envs == state.store.ring.num_envs
-    terminated, truncated = held.terminated, held.truncated
-    episodes = Episodes.ending_at(terminated | truncated | held.is_newest)
-    truncated = truncated if goes_on else truncated | (held.is_newest & ~terminated)
-    positions = _positions(held, episodes, source._rule)
+    goes_on = streams == len(stored.counts) and ring.num_envs == state.store.ring.num_envs
+    terminated, truncated = stored.terminated, stored.truncated
+    episodes = Episodes.ending_at(terminated | truncated | stored.is_newest)
+    truncated = truncated if goes_on else truncated | (stored.is_newest & ~terminated)
+    positions = _positions(stored, episodes, source._rule)
     _refuse_new_splits(positions, source._rule, target._rule)
-    deal = _kept(held) if streams == len(held.counts) else _dealt(held, episodes, positions, new, streams)
+    deal = _kept(stored) if streams == len(stored.counts) else _dealt(stored, episodes, positions, new, streams)
     deal = deal.newest(ring.capacity)
 
     def read(index: HostArray) -> tuple[PyTree, HostArray]:
-        steps = held.read(held.stream[index], held.rank[index])
-        return steps.replace(terminated=terminated[index], truncated=truncated[index]), held.priorities[index]
+        steps = stored.read(stored.stream[index], stored.rank[index])
+        return steps.replace(terminated=terminated[index], truncated=truncated[index]), stored.priorities[index]
 
-    return extend_in_chunks(_resumed(new, held, positions, deal, goes_on), deal, read)
+    return extend_in_chunks(_resumed(new, stored, positions, deal, goes_on), deal, read)
 
 
 def _check_pair(source: Buffer, target: Buffer) -> None:
@@ -140,31 +144,31 @@ def _refuse_time(*states: BufferState) -> None:
             )
 
 
-def _kept(held: StoredSteps) -> Deal:
-    return Deal(np.arange(len(held.rank)), held.counts)
+def _kept(stored: StoredSteps) -> Deal:
+    return Deal(np.arange(len(stored.rank)), stored.counts)
 
 
-def _in_turn(held: StoredSteps, streams: int) -> Deal:
+def _in_turn(stored: StoredSteps, streams: int) -> Deal:
     """Entries go to one stream after another, the oldest first."""
-    order = np.argsort(held.rank - held.counts[held.stream], kind="stable")
+    order = np.argsort(stored.rank - stored.counts[stored.stream], kind="stable")
     return Deal.of(Episodes(order, np.ones_like(order)), np.arange(len(order)) % streams, streams)
 
 
-def _positions(held: StoredSteps, episodes: Episodes, rule: Rule) -> HostArray:
+def _positions(stored: StoredSteps, episodes: Episodes, rule: Rule) -> HostArray:
     """Each step's position in its episode, such that items start at the multiples of the stride.
 
     The stored positions will not do for the oldest episode of a stream. They stop growing in a very long episode, and
     in a state from format 1 they count from the oldest row. So that episode's are shifted to fit its first item.
     """
     first, lengths = episodes
-    origin, start = held.position[first].astype(np.int64), held.first_start[held.stream[first]]
+    origin, start = stored.position[first].astype(np.int64), stored.first_start[stored.stream[first]]
     if not rule.crosses:
-        is_oldest, is_open = held.rank[first] == 0, ~(held.terminated | held.truncated)[first + lengths - 1]
+        is_oldest, is_open = stored.rank[first] == 0, ~(stored.terminated | stored.truncated)[first + lengths - 1]
         has_item = (start < lengths) | is_open
         origin += is_oldest * np.where(
             has_item, (-start - origin) % rule.stride, rule.splits & (origin % rule.stride == 0)
         )
-    positions: HostArray = np.repeat(origin - first, lengths) + np.arange(len(held.rank))
+    positions: HostArray = np.repeat(origin - first, lengths) + np.arange(len(stored.rank))
     return positions
 
 
@@ -177,12 +181,12 @@ def _refuse_new_splits(positions: HostArray, source: Rule, target: Rule) -> None
         )
 
 
-def _dealt(held: StoredSteps, episodes: Episodes, positions: HostArray, new: BufferState, streams: int) -> Deal:
+def _dealt(stored: StoredSteps, episodes: Episodes, positions: HostArray, new: BufferState, streams: int) -> Deal:
     """Whole episodes, evenly. One that has lost its start *leads* a stream, which can then resume in mid-episode."""
     headless = np.flatnonzero(positions[episodes.first] > 0)
     leads, others = np.split(headless[largest_first(episodes.lengths[headless])], [streams])
     episodes = _as_if_whole(episodes, others, positions, new)
-    age = (held.counts[held.stream] - held.rank)[episodes.first + episodes.lengths - 1]
+    age = (stored.counts[stored.stream] - stored.rank)[episodes.first + episodes.lengths - 1]
     sizes = episodes.lengths + (new.store.room_per_step - 1)
     # Largest first packs best. If not all fit even so, newest first leaves out the oldest.
     room = new.store.ring.capacity
@@ -215,19 +219,19 @@ def _as_if_whole(episodes: Episodes, headless: HostArray, positions: HostArray, 
     return Episodes(episodes.first + cut, episodes.lengths - cut)
 
 
-def _resumed(new: BufferState, held: StoredSteps, positions: HostArray, deal: Deal, goes_on: bool) -> BufferState:
+def _resumed(new: BufferState, stored: StoredSteps, positions: HostArray, deal: Deal, goes_on: bool) -> BufferState:
     """The empty state, with each stream where the source's stood before the first step that it is dealt."""
     stream, rank, position = np.zeros((3, len(deal.counts)), np.int32)
     if goes_on:
-        stream[:], position[:] = np.arange(len(stream)), held.next_position
+        stream[:], position[:] = np.arange(len(stream)), stored.next_position
     taking = deal.counts > 0
     first = deal.steps[deal.offsets[taking]]
-    stream[taking], rank[taking], position[taking] = held.stream[first], held.rank[first], positions[first]
+    stream[taking], rank[taking], position[taking] = stored.stream[first], stored.rank[first], positions[first]
     # Across episodes, and in one of which nothing is held, only the source's items show where the next one starts.
-    by_items = new.items.rule.crosses | (goes_on & ~taking & (held.state.items.rule[1:] == new.items.rule[1:]))
-    phase = np.where(by_items, rank - held.first_start[stream], position) % new.items.rule.stride
+    by_items = new.items.rule.crosses | (goes_on & ~taking & (stored.state.items.rule[1:] == new.items.rule[1:]))
+    phase = np.where(by_items, rank - stored.first_start[stream], position) % new.items.rule.stride
     back = np.arange(-max(new.store.ring.lookback, 1), 1)[:, None]
-    frames = held.read(*np.broadcast_arrays(stream, rank + back)).obs
+    frames = stored.read(*np.broadcast_arrays(stream, rank + back)).obs
     resumed: BufferState = _resume(new, frames, position[None], phase[None].astype(np.int32))
     return resumed
 

@@ -39,6 +39,13 @@ def test_fill_follows_the_default_device_and_convert_follows_its_source(committe
     check_on_the_host(converted, committed=committed)
 
 
+def test_convert_builds_on_a_default_device_that_the_caller_has_set():
+    state = jax.device_put(fill(BUFFER, STEPS), DEFAULT)
+    with jax.default_device(HOST):
+        converted = jxr.convert(state, BUFFER, BUFFER)
+    check_on_the_host(converted, committed=False)
+
+
 def test_stateful_allocates_and_loads_for_its_device(tmp_path):
     padded = jax.eval_shape(BUFFER.init, jax.tree.map(lambda leaf: leaf[0], STEPS))
     assert max(leaf.shape[-1] for leaf in jax.tree.leaves(padded) if leaf.ndim) == 128
