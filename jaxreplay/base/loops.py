@@ -54,8 +54,8 @@ def over_batch(function: Callable[..., PyTree], axes: int) -> Callable[..., PyTr
     return functools.reduce(lambda inner, _: jax.vmap(inner), range(axes), function)
 
 
-def count_leading(holds: Callable[[jax.Array], jax.Array], most: int, like: jax.Array, inputs: PyTree) -> jax.Array:
-    """By bisection, for how many of the indices `0 .. most - 1` a test `holds`, for each entry of `like`.
+def count_leading(test: Callable[[jax.Array], jax.Array], most: int, like: jax.Array, inputs: PyTree) -> jax.Array:
+    """By bisection, for how many of the indices `0 .. most - 1` a `test` is true, for each entry of `like`.
 
     The test must be true up to some index and false from there on.
     """
@@ -63,7 +63,7 @@ def count_leading(holds: Callable[[jax.Array], jax.Array], most: int, like: jax.
 
     def halve(i: jax.Array, count: jax.Array) -> jax.Array:
         guess = jnp.minimum(count + (jnp.int32(1 << bits >> 1) >> i), most)
-        return jnp.where(holds(guess - 1), guess, count)
+        return jnp.where(test(guess - 1), guess, count)
 
     start = jnp.zeros_like(like, jnp.int32)
     return repeat_briefly(bits, halve, start, inputs) if most else start

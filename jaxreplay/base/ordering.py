@@ -17,10 +17,10 @@ Result = TypeVar("Result")
 def read_first(read: Callable[[PyTree], Result], index: Carry, inputs: PyTree) -> tuple[Result, Carry]:
     """Returns `read(index)`, and `index` again in a form that XLA cannot compute before that read.
 
-    XLA copies an array when it cannot prove that a read of it precedes a write. It can for a write
-    that depends on the returned index. A plain data dependence does not last, as fusion repeats the
-    read in each consumer. Older compilers for the CPU drop `optimization_barrier` before they fuse, so
-    there the read sits in a branch whose being taken is hidden from them.
+    A write that uses the returned index then provably follows the read, so XLA need not copy the array. It is not
+    enough to compute the index from what was read, since fusion repeats the read wherever its result is used. So both
+    pass through one `optimization_barrier`. On a CPU, jax 0.7.1 to 0.10.2 drop such barriers before they fuse. There
+    the read sits in a `cond` instead, whose condition is true in a way that XLA cannot see.
     """
 
     def in_branch(both: Any) -> Any:

@@ -18,34 +18,35 @@ _NEVER = 2**31 - 1
 
 
 class Candidates(NamedTuple):
-    """Each field is `[N, E]`, for the first N candidates, as no later one can be offered."""
+    """The first N candidates, where N is as many as this write could complete. Each field is `[N, E]`."""
 
     first: jax.Array  # the number of its first step
-    last: jax.Array
-    offered: jax.Array
+    last: jax.Array  # the number of its last step
+    offered: jax.Array  # whether this write completes it and offers it
 
 
 def settle(
     rule: Rule, phase: jax.Array, pending: jax.Array, mask: jax.Array, ends: jax.Array, started: jax.Array
 ) -> tuple[Candidates, jax.Array]:
-    """The candidates, and for all P + T whether they are pending after the write.
+    """Returns the `Candidates`, and `[P + T, E]` flags for those that are still pending after the write.
 
     Args:
         rule: What an item is.
         phase: `[E]`, as in `Items` before the write.
         pending: `[E]`, likewise.
         mask: `[T, E]`, which rows are steps.
-        ends: `[T, E]`, where an episode ends in the rule's eyes.
+        ends: `[T, E]`, where an episode ends. All are false if the rule crosses ends.
         started: `[T, E]`, which steps start an item.
     """
     step = running_count(mask) - 1  # a row that is no step has the number of the one before it
-    # Under `vmap` on an Explicit mesh, JAX joins only arrays that are mapped alike. XLA removes the zeros.
+    # Under `vmap` on an Explicit mesh, JAX cannot concatenate a mapped array with one that is not mapped. Adding zeros
+    # that come from the state makes both mapped, and XLA removes the addition.
     zeros = 0 * pending[None]
     step, started = step + zeros, started & (zeros == 0)
     earlier, was_pending = pending_starts(rule, phase, pending)
     first, exists = jnp.concatenate([earlier, step]), jnp.concatenate([was_pending, started])
 
-    # A pending item's episode was open, so its end is the first in this write.
+    # An item that was pending belongs to the episode that was open, which stops at the first end in this write.
     next_end = jax.lax.cummin(jnp.where(ends, step, _NEVER), reverse=True)
     next_end = jnp.concatenate([jnp.broadcast_to(next_end[:1], earlier.shape), next_end])
     last = jnp.minimum(first + rule.length - 1, next_end)
@@ -72,7 +73,11 @@ def pending_starts(rule: Rule, phase: jax.Array, pending: jax.Array) -> tuple[ja
 
 
 def _most_settled(rule: Rule, steps: int) -> int:
-    """Only with "pad" does an end hasten an item. Otherwise a short write completes just the oldest pending ones."""
+    """How many candidates a write of so many steps can complete.
+
+    With "pad", an episode's end completes all of them at once. Otherwise an item needs its whole length, so a short
+    write can complete only the oldest pending ones.
+    """
     if rule.boundary == "pad" or steps >= rule.length:
         return rule.most_pending + steps
     return -(-steps // rule.stride)

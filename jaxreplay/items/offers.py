@@ -24,12 +24,12 @@ from jaxreplay.storage.table import Table
 
 
 class Change(NamedTuple):
-    """What T steps did to the items on offer, by the `Candidates` of that write."""
+    """What a write of T steps did to the items on offer. N is the number of that write's `Candidates`."""
 
-    before: Ring  # of the items
+    before: Ring  # the ring of items before the write
     after: Ring
-    withdrawn: Place | None  # the oldest rows; None if each was replaced in its row by an offered one
-    offered: Place  # [N, E], by candidate; the valid rows follow `before.head`
+    withdrawn: Place | None  # the rows of the items that went; None if a new item took the row of each
+    offered: Place  # [N, E], the row of each candidate, valid if it was offered; these rows start at `before.head`
     time: jax.Array | None  # [N, E], at which of the T steps each was offered; None if T is 1
     started: jax.Array  # [T, E], whether each step started an item
 
@@ -38,7 +38,7 @@ class Starts(Node):
     """A ring of items, for rules under which only some steps start one."""
 
     ring: Ring
-    step_row: Table  # of each item's first step
+    step_row: Table  # for each item, the row of its first step in the ring of steps
 
     def first_step(self, item: Place) -> Place:
         return item._replace(row=self.step_row.read(item))
@@ -112,7 +112,8 @@ class Items(Node):
 
         old, evicted = self.ring(before), before.count + count_true(mask) - after.count
         if self.starts is None:
-            # Where each new step is an item at once and takes the very row of the one it evicts, none is left over.
+            # If each new step is an item at once and takes the row of the step that it evicts, then the offered rows
+            # cover the withdrawn ones, and a sampler need not clear those.
             replaced = not self.rule.most_pending and not before.lookback and most_evicted == len(mask)
             starts, offered, withdrawn = None, first_step, None if replaced else _oldest(old, evicted, most_evicted)
         else:

@@ -111,7 +111,11 @@ def _by_bisection(steps: Steps, start: Place, newer: jax.Array, *, most: int) ->
 
 
 def _by_galloping(steps: Steps, start: Place, newer: jax.Array) -> jax.Array:
-    """A few trips at any capacity, for a CPU. Each strides four times as far, or halves, and then tries the bound."""
+    """A search for a CPU, which takes few trips at any capacity.
+
+    Each trip probes ahead by a stride that grows fourfold, but by no more than half of the range that is left. It then
+    probes the far end of that range.
+    """
 
     def probe(least: jax.Array, most: jax.Array, offset: jax.Array) -> tuple[jax.Array, jax.Array]:
         # A step of a later episode shows where that began, and the answer lies before there.

@@ -26,7 +26,7 @@ def finished_steps(steps: Steps, episodes: Items) -> Ring:
 
 
 def padded_returns(rewards: jax.Array, mask: jax.Array, gamma: Scalar, horizon: Count | None) -> Returns:
-    """Of episodes that are zero past their ends, along the last axis of `mask`, which the totals lack."""
+    """The returns of episodes that are padded with zeros. Time is the last axis of `mask`, and the totals lack it."""
     axis = mask.ndim - 1
     returns = discounted_returns(rewards, done=~mask, gamma=gamma, horizon=horizon, time_axis=axis)
     return returns, jnp.sum(rewards.astype(returns.dtype), axis)
@@ -35,14 +35,14 @@ def padded_returns(rewards: jax.Array, mask: jax.Array, gamma: Scalar, horizon: 
 def returns_at(
     steps: Steps, start: Place, offsets: jax.Array, length: int, gamma: Scalar, horizon: Count | None
 ) -> Returns:
-    """Of one step in each episode, from the rewards of all its at most `length` steps."""
+    """The returns of the step at `offsets` in each episode. It reads the whole episode, of at most `length` steps."""
     run, axis = run_from(steps, start, length, until_end(steps, start, length)), offsets.ndim
     returns, totals = padded_returns(steps.reward.read(run), run.valid, gamma, horizon)
     return jnp.take_along_axis(returns, widen(offsets, returns), axis).squeeze(axis), totals
 
 
 def stream_returns(data: Transition, mask: jax.Array, gamma: Scalar, horizon: Count | None) -> Returns:
-    """Of each of `[T, E]` consecutive steps."""
+    """The returns of each of `[T, E]` consecutive steps."""
     done = data.terminated | data.truncated
     returns = discounted_returns(data.reward, done=done, gamma=gamma, horizon=horizon, mask=mask, time_axis=0)
     return returns, episode_totals(data.reward, done=done, mask=mask, time_axis=0)

@@ -34,7 +34,10 @@ def read_n_step(steps: Steps, start: Place, stacking: Stacking, n: int, gamma: S
 def read_windows(
     steps: Steps, start: Place, stacking: Stacking, n: int, horizon: Count | None
 ) -> tuple[Transition, jax.Array]:
-    """The single steps of those transitions along a new axis, each row's last repeated, and how many it has."""
+    """The single steps that make up each n-step transition, along a new axis, and how many there are.
+
+    A transition of fewer than `n` steps repeats its last one.
+    """
     lengths = _lengths(steps, start, n, horizon)
     offsets = jnp.minimum(along_last_axis(start, n), jnp.maximum(lengths - 1, 0)[..., None])
     place = steps.ring.moved(start.widened(), offsets)
@@ -42,7 +45,10 @@ def read_windows(
 
 
 def join_windows(stored: Transition, changed: Transition, lengths: jax.Array, gamma: Scalar) -> NStep:
-    """Those windows as transitions, after their steps have `changed`. An end that was taken away truncates."""
+    """Sums the steps from `read_windows` into transitions again, after the caller has `changed` them.
+
+    If the change took away an episode's end, that step counts as truncated, since no later step belongs to it.
+    """
     axis, n = lengths.ndim, stored.terminated.shape[-1]
     lost_end = (stored.terminated | stored.truncated) & ~changed.terminated
     changed = changed.replace(truncated=changed.truncated | lost_end)

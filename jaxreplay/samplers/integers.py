@@ -26,7 +26,7 @@ def geometric(key: jax.Array, ratio: jax.Array, most: jax.Array, *, clip: bool) 
 
     With `clip`, the last also takes the chance of all that lie beyond it.
     """
-    # Small enough that a ratio of 1 is flat over any ring, and large enough that nothing underflows.
+    # The rate has a floor, since a ratio of 1 would divide by zero. It is so low that the draw is then uniform.
     rate = jnp.maximum(-jnp.log(jnp.maximum(ratio, 1e-30)), 1e-20)
     share = 1 if clip else -jnp.expm1(-rate * (most + 1).astype(jnp.float32))
     draw = -jnp.log1p(-share * jax.random.uniform(key, most.shape, jnp.float32)) / rate
@@ -41,15 +41,17 @@ def distinct_below(key: jax.Array, bound: jax.Array, draws: int, run: jax.Array)
     """
     draw = jnp.arange(draws, dtype=jnp.int32)
     index = draw % run
-    first = draw - index  # of its run
+    first = draw - index  # the first draw of the same run
     target = index + below(key, jnp.maximum(bound - index, 1), (draws,))
 
-    # A draw finds what the latest earlier draw with its target left there, if there was one.
+    # A draw takes the number that stands at its target. That is the target's own number, unless an earlier draw had
+    # the same target and swapped another number in. `previous` is the latest such draw, or -1.
     firsts, targets, order = jax.lax.sort((first, target, draw), num_keys=3)
     same = (firsts == jnp.roll(firsts, 1)) & (targets == jnp.roll(targets, 1)) & (draw > 0)
     previous = scatter(jnp.zeros_like(target), order, jnp.where(same, jnp.roll(order, 1), -1), unique=True)
 
-    # That one left what stood at its own position, perhaps put there by a still earlier swap, and so on.
+    # That draw swapped in the number at its own position, which a still earlier swap may have put there. `source` is
+    # that earlier swap, and `origin` follows such chains to their starts.
     hit = jnp.where((index < target) & (target < run), first + target, draws)
     source = scatter(jnp.full_like(target, -1), hit, draw, how="max")
     source = jnp.where(source < 0, draw, source)
@@ -58,7 +60,7 @@ def distinct_below(key: jax.Array, bound: jax.Array, draws: int, run: jax.Array)
 
 
 def word(seed: jax.Array, stride: jax.Array, n: jax.Array | int) -> jax.Array:
-    """The n-th of a few random uint32 words that two words from `jax.random.bits` stand for.
+    """Stretches two random uint32 words, `seed` and `stride`, into a few more, and gives the n-th.
 
     This is MurmurHash3's finalizer on a counter: a fraction of the cost of more words from the key.
     """

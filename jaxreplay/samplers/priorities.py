@@ -26,14 +26,16 @@ _FLOAT = np.finfo(np.float32)
 _ABSENT = -1.0  # no priority. Unlike NaN, it does not set off JAX's debugging tools
 _SCALARS = "max_priority", "alpha", "epsilon"
 
-Run = tuple[jax.Array, int]  # of consecutive rows: the first in each environment, and at most how many
+Run = tuple[jax.Array, int]  # consecutive rows: the first one in each environment, and how many there are at most
 
 
 class Priorities(SamplerState):
     values: jax.Array  # [slots], each item's absolute priority
     masses: Tree
     maxima: Tree | None  # of `values`, for max_over="buffer"
-    waiting: jax.Array | None  # [P, E], given for the latest P items to start, the newest last; Orbax refuses P = 0
+    # [P, E]: the priorities that the caller gave for the latest P items to start, the newest last. They wait here until
+    # their items are offered. If no item can be pending it is None, since Orbax refuses an empty array.
+    waiting: jax.Array | None
     max_priority: jax.Array  # []
     alpha: jax.Array  # []
     epsilon: jax.Array  # []
@@ -108,7 +110,7 @@ class Priorities(SamplerState):
         )
 
     def records(self, ring: Ring) -> dict[str, PyTree]:
-        """The masses too, as another platform's power might round otherwise and so change the draws."""
+        """The masses are saved too. Another platform might round them differently, which would change the draws."""
         slot = ring.slot(ring.in_order(0, ring.rows))
         by_item = {"priorities": self.values[slot], "masses": self.masses.leaves(slot)}
         return by_item | {"pending_priorities": self.waiting} | {name: getattr(self, name) for name in _SCALARS}
@@ -144,12 +146,12 @@ class Priorities(SamplerState):
 
     def _mass(self, priority: jax.Array) -> jax.Array:
         mass = jnp.minimum(priority + self.epsilon, _FLOAT.max) ** self.alpha
-        # Any less could vanish from the means above it, and the item could never be drawn.
+        # A smaller mass could round to zero in the means above it, and the item could then never be drawn.
         least = float(_FLOAT.tiny) * 4 * FAN_OUT**self.masses.depth
         return jnp.where((priority + self.epsilon > 0) | (mass > 0), jnp.clip(mass, least, _FLOAT.max), 0)
 
     def _index(self, ring: Ring, place: Place) -> jax.Array:
-        """Into `values`, and past its end where a write is to be dropped."""
+        """Each place's index in `values`. One that is not valid gets an index past the end, which a scatter drops."""
         repaired = self.masses.repaired & (self.maxima is None or self.maxima.repaired)
         return or_dropped(ring.slot(place), place.valid & repaired, ring.slots)
 
@@ -185,7 +187,11 @@ def _enqueue(waiting: jax.Array | None, priorities: jax.Array, started: jax.Arra
 
 
 def _cover(ring: Ring, runs: list[Run]) -> list[jax.Array]:
-    """For `Tree.assign`, slots under every ancestor of some runs, fewer at each level until a node spans a run."""
+    """The `cover` for `Tree.assign` after these runs have changed.
+
+    For each level it has at least one slot under every node that a run touches. Higher levels need fewer slots, until
+    one node is as wide as the longest run.
+    """
     runs = [(start, min(length, ring.rows)) for start, length in runs]
     longest, spans = max(length for _, length in runs), [FAN_OUT]
     while spans[-1] < longest:
@@ -196,8 +202,8 @@ def _cover(ring: Ring, runs: list[Run]) -> list[jax.Array]:
 def _one_row_a_node(ring: Ring, runs: list[Run], span: int) -> jax.Array:
     """`[n, E]`: rows of the runs, among which is one under each node of `span` slots that they touch.
 
-    A short run is named whole. Of a long one it takes every `span`-th row, the last, and both ends of the
-    ring, where it may wrap.
+    Of a short run it takes every row. Of a long one it takes every `span`-th row and the last. It adds the ring's first
+    and last rows, since a run that wraps may touch the nodes there between two of those.
     """
     rows = []
     for start, length in runs:

@@ -10,7 +10,8 @@ from jaxreplay.samplers.integers import word
 
 def stratify(key: jax.Array, shape: Shape, depth: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The arguments of `Tree.descend`. Along the last axis, the rows share out `[0, 1]` in equal strata."""
-    # Two words a row stand for all that it needs: one draw a level, and then two for its batch's order.
+    # Each row takes two words from the key, and stretches them into one draw for each level of the tree. The first row
+    # of a batch makes two more, which shuffle the strata.
     seed, stride = jnp.unstack(jax.random.bits(key, (2, *shape), jnp.uint32))
     level = jax.lax.broadcasted_iota(jnp.uint32, (depth, *shape), 0)
     draws = (word(seed[None], stride[None], level) >> 8).astype(jnp.float32) * 2.0**-24
@@ -20,7 +21,7 @@ def stratify(key: jax.Array, shape: Shape, depth: int) -> tuple[jax.Array, jax.A
 
 
 def shuffled(shape: Shape, before: jax.Array, after: jax.Array) -> jax.Array:
-    """A fixed shuffle between two random rotations gives each row any stratum alike, without a sort."""
+    """The stratum of each row. A fixed shuffle between two random rotations makes each as likely, without a sort."""
     size = shape[-1]
     shuffle = jnp.asarray(np.random.default_rng(size).permutation(size), jnp.uint32)
     row = jax.lax.broadcasted_iota(jnp.uint32, shape, len(shape) - 1)

@@ -66,7 +66,11 @@ class Tree(Node):
 
     @property
     def repaired(self) -> jax.Array:
-        """Always true. A write that uses it waits for the latest repair's reads, or XLA would copy what they read."""
+        """Always true, but XLA cannot know that before it has written the top stored level.
+
+        So a write whose index depends on this comes after all the reads of the previous `assign`. Without that order,
+        XLA would copy the arrays that those reads use.
+        """
         return ~(self.levels[-1][0] < self.padding)
 
     def cleared(self) -> Self:
@@ -78,28 +82,27 @@ class Tree(Node):
     def assign(self, slot: jax.Array, valid: jax.Array, values: jax.Array, cover: list[jax.Array]) -> Self:
         """Sets the valid leaves, equal slots to equal values, and recomputes their ancestors.
 
-        Those are the parents of `cover[0]`, the grandparents of `cover[1]`, and so on. The last entry serves all
-        higher levels. Naming a slot twice, or an unchanged one, is harmless.
+        `cover` has an array of slots for each level above the leaves, and says which nodes of that level to recompute:
+        the parents of the slots in `cover[0]`, the grandparents of those in `cover[1]`, and so on. The last entry
+        serves all higher levels. Naming a slot twice, or an unchanged one, is harmless.
         """
 
         def write(tree: Self, slot: jax.Array, valid: jax.Array, values: jax.Array, cover: list[jax.Array]) -> Self:
             leaves, *upper = tree.levels
             levels = [scatter(leaves, jnp.where(valid & tree.repaired, slot, len(leaves)).astype(jnp.uint32), values)]
             for height, level in enumerate(upper, 1):
-                below = cover[min(height, len(cover)) - 1].ravel()
-                # A scatter of one element becomes an update that XLA fuses with later reads, and then it copies.
-                node = jnp.resize(below, (max(below.size, 2),)).astype(jnp.uint32) >> _BITS * height
+                node = cover[min(height, len(cover)) - 1].ravel().astype(jnp.uint32) >> _BITS * height
                 levels.append(scatter(level, node, tree.combine(jnp.unstack(_children(levels[-1], node)))))
             return tree.replace(levels=tuple(levels))
 
-        def apart(tree: Self, *change: PyTree) -> Self:
-            """Under a `cond`, older compilers for the CPU copy a level that is read both before and after its write."""
+        def on_cpu(tree: Self, *change: PyTree) -> Self:
+            """Inside a `cond`, XLA copies a level that is read before and after its write. A loop prevents that."""
             return in_hidden_loop(lambda tree: write(tree, *change), varying_like(tree, change))
 
         if len(self.levels) == 1:
             return write(self, slot, valid, values, cover)
         tree: Self = jax.lax.platform_dependent(
-            self, slot, valid, values, cover, cpu=with_derivative_of(write, apart), default=write
+            self, slot, valid, values, cover, cpu=with_derivative_of(write, on_cpu), default=write
         )
         return tree
 
@@ -117,7 +120,8 @@ class Tree(Node):
         levels = self._all_levels()[::-1]
 
         def in_a_loop(walk: Walk) -> Walk:
-            gathers = [functools.partial(_by_element, level) for level in levels]  # whose results a CPU vectorizes
+            # A loop keeps XLA from fusing the levels, so each trip gathers first and then computes on whole vectors.
+            gathers = [functools.partial(_by_element, level) for level in levels]
             return repeat(self.depth, lambda i, w: _enter(jax.lax.switch(i, gathers, w[0]), w, draws[i]), walk, ())
 
         def unrolled(walk: Walk) -> Walk:
@@ -154,7 +158,7 @@ def _enter(children: jax.Array, walk: Walk, draw: jax.Array) -> Walk:
         node, before = 2 * node + later.astype(jnp.uint32), jax.lax.select(later, before + first, before)
         mass = jax.lax.select(later, second, first)
         halves = [[jax.lax.select(later, b, a) for a, b in zip(x, x[len(x) // 2 :], strict=False)] for x in halves]
-    mass = jnp.where(mass > 0, mass, 1)  # of a tree without any, whose draws are not used
+    mass = jnp.where(mass > 0, mass, 1)  # it is 0 only in an empty tree, whose draws are not used
     return node, jnp.clip((low - before) / mass, 0, 1), jnp.clip((high - before) / mass, 0, 1)
 
 
@@ -177,7 +181,11 @@ def _widths(slots: int) -> list[int]:
 
 
 def _children(level: jax.Array, node: jax.Array) -> jax.Array:
-    """`[16, ...]`. On a TPU only the plain gather is known to be in place, and `level.reshape(-1, 16)` is a copy."""
+    """The children of each node, as `[16, ...]`.
+
+    Gathering them as one slice saves a GPU kernels. A TPU gathers single elements, the one form that is known to be in
+    place there: `level.reshape(-1, 16)` would copy the level.
+    """
     children: jax.Array = jax.lax.platform_dependent(level, node, tpu=_by_element, default=_by_slice)
     return children
 

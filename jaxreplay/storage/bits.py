@@ -14,7 +14,7 @@ def bits_spec(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         raise TypeError(f"example: XLA cannot update {leaf.dtype} in place. Store this leaf in 8 bits or more.")
     if is_key(leaf.dtype):
         return jax.ShapeDtypeStruct((*leaf.shape, leaf.dtype.itemsize // 4), jnp.uint32)
-    # To scatter into a bfloat16 or float8 array, XLA on a CPU first converts all of it to a wider type.
+    # To scatter into a bfloat16 or float8 array on a CPU, jax 0.7.1 to 0.10.2 first convert all of it to a wider type.
     narrow = jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize < 4 and leaf.dtype != jnp.float16
     return jax.ShapeDtypeStruct(leaf.shape, f"uint{8 * leaf.dtype.itemsize}") if narrow else leaf
 
@@ -36,9 +36,8 @@ def differ(a: PyTree, b: PyTree, like: jax.Array) -> jax.Array:
     """Whether any bit differs, for each entry of `like`. Unlike `!=`, 0.0 is not -0.0 and NaN is itself."""
     differs = jnp.zeros_like(like)
     for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
-        x, y = _without_floats(x), _without_floats(y)
-        flat = *like.shape, x.size // like.size  # XLA reduces one axis much faster than several
-        differs |= jnp.any(x.reshape(flat) != y.reshape(flat), -1)
+        unequal = _without_floats(x) != _without_floats(y)
+        differs |= jnp.any(unequal, tuple(range(like.ndim, unequal.ndim)))
     return differs
 
 

@@ -57,7 +57,7 @@ class Cells(Store):
 
     def with_records(self, records: dict[str, jax.Array]) -> Self:
         cells = self.replace(**{name: records[name] for name in _COUNTERS})
-        # Under `vmap` on an Explicit mesh, a scatter needs indices that are mapped as its values are.
+        # Under `vmap` on an Explicit mesh, a scatter needs mapped indices if its values are mapped.
         ring = cells.ring.replace(head=0 * cells.count)
         return cells.replace(written=self.written.from_order(ring, records["written"]))
 

@@ -11,10 +11,10 @@ _LEAST_PADDED = 64
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """A wide row is padded to a multiple of `lanes` elements.
+    """The order of a table's lines, and their padding. A wide row is padded to a multiple of `lanes` elements.
 
-    Each environment's rows are adjacent, which suits reads of consecutive steps. With `by_time` the rows that
-    the environments write together are, which suits a write.
+    By default each environment's rows lie together, which suits reads of consecutive steps. With `by_time`, the rows
+    that one `add` writes lie together instead, which suits the write.
     """
 
     lanes: int = 1
@@ -33,5 +33,6 @@ def for_platform() -> Layout:
 
     Only a TPU needs padding. Without it, it lays a wide table out column-major, and transposes all of it at each step.
     """
-    device = jax.config.jax_default_device or jax.default_backend()  # a device, or the name of a platform  # type: ignore[attr-defined]
+    # This is a device, or the name of a platform.
+    device = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
     return Layout(lanes=128) if getattr(device, "platform", device) == "tpu" else Layout()

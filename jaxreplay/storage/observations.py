@@ -73,7 +73,9 @@ class Frames(Node):
     obs: Table  # by frame
     next_frame: Table  # by step: the row of its `next_obs`
     first_step: Table  # by frame: the row of the oldest step that appended nothing before this frame
-    newest: PyTree  # leaves [E, ...]; comparing with the frame in `obs` would make XLA copy that table
+    # A second copy of each environment's newest frame, with leaves [E, ...]. A write compares its `obs` with that
+    # frame, and reading it from the table just before writing there would make XLA copy the table.
+    newest: PyTree
 
     room_per_step: ClassVar[int] = 2
 
@@ -156,7 +158,8 @@ class Frames(Node):
     def _find_fresh(self, mask: jax.Array, obs: PyTree, next_obs: PyTree) -> tuple[jax.Array, PyTree]:
         """Which of `[T, E]` steps have a fresh `obs`, and each environment's newest frame after them all."""
         time = jnp.indices(mask.shape, jnp.int32)[0]
-        # [T + 1, E]: the time of the latest step before each, and of the last; -1 is one before this write.
+        # For each row, and once more for the end of the write, `latest` has the time of the last step before it.
+        # It is [T + 1, E], and -1 stands for a step of an earlier write.
         latest = running_max_from(jnp.full_like(self.ring.head, -1), jnp.where(mask, time, -1))
 
         def next_obs_at(times: jax.Array) -> PyTree:

@@ -17,9 +17,10 @@ from jaxreplay.storage.ring import Place, Ring
 
 
 class Table(Node):
-    """Each leaf is a column of flat lines, since a flat line is copied in one run.
+    """Each leaf is stored as a *column*, an array with one *line* for each place.
 
-    The last line is never written, so a place that is not valid reads as zeros by a plain gather.
+    A line is that place's value, flattened so that it is copied in one run. One more line at the end is never written.
+    A place that is not valid reads that line, and so gets zeros by a plain gather.
     No method reshapes or transposes a column: on a TPU that is a copy of it.
     """
 
@@ -52,8 +53,8 @@ class Table(Node):
     def write(self, place: Place, values: PyTree) -> Self:
         """Writes the valid places, which must be distinct. A subtree of `values` that is None is kept."""
         line = self.line(place)
-        # XLA makes a scatter of one row into an update, repeats that inside each later read, and then copies the table.
-        # So a single row is written together with a second one, which is dropped.
+        # jax 0.7.1 to 0.10.2 turn a scatter of one row into a slice update, repeat that inside each later read, and so
+        # copy the table. So a single row is written together with a second one, which is dropped.
         if line.size == 1:
             line, values = jax.tree.map(lambda leaf: jax.lax.broadcast(leaf, (2,)), (line, values))
             line = or_dropped(line, jax.lax.broadcasted_iota(line.dtype, line.shape, 0) == 0, self._zero_line + 1)

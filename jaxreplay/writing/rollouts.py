@@ -56,7 +56,10 @@ def _prepare(cells: Cells, data: PyTree, step: PyTree, env: PyTree, mask: PyTree
 def _find(
     cells: Cells, step: jax.Array | None, env: jax.Array | None, mask: jax.Array
 ) -> tuple[jax.Array, jax.Array, Place, jax.Array]:
-    """Flat: the cells' steps and environments, their places, and which are refused. No `step` means the next."""
+    """The steps, environments and places of the cells to write, and which writes are refused, each as a flat array.
+
+    Without `step`, each environment writes its next cell.
+    """
     grid, asked = cells.ring, mask.ravel()
     if step is None or env is None:
         free = cells.next_step < grid.rows

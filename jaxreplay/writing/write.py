@@ -13,7 +13,7 @@ StateT = TypeVar("StateT", bound=State)
 
 
 class Write(Node):
-    """Whatever can be refused has been, before one exists. So its state may be donated to `apply`."""
+    """All arguments are checked before a `Write` is made. So `apply` never refuses, and can take a donated state."""
 
     function: Callable[..., State] = static()  # pure and compiled: (state, *arguments) -> state
     arguments: tuple[PyTree, ...] = ()
