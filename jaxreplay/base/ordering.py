@@ -1,4 +1,7 @@
-"""Ways to make XLA read an array before it writes to it. Where it cannot prove that order, it copies the array."""
+"""Ways to make XLA read an array before it writes to it. Where it cannot prove that order, it copies the array.
+
+`docs/architecture.md` lists which versions of JAX need each of these, and the other workarounds for compilers.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
