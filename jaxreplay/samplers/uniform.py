@@ -7,16 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.loops import count_leading
-from jaxreplay.base.numerics import count_true
 from jaxreplay.base.settings import Scalar
 from jaxreplay.base.types import Shape
 from jaxreplay.samplers.base import Chances, Sampler, SamplerState
 from jaxreplay.samplers.integers import below, distinct_below
-from jaxreplay.storage.ring import MOST_SLOTS, Place, Ring
-
-_GROUP = 64  # so many counts does an accelerator compare with a number at once
-
-Found = tuple[jax.Array, jax.Array]  # the environment, and the row counted from its head: negative if there is an item
+from jaxreplay.storage.ring import Place, Ring
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,37 +68,8 @@ def _distinct_numbers(key: jax.Array, size: jax.Array, shape: Shape) -> jax.Arra
 
 
 def _item_numbered(ring: Ring, number: jax.Array) -> Place:
-    default = _compare if ring.num_envs > _GROUP else _search
-    env, from_head = jax.lax.platform_dependent(ring.count, number, cpu=_search, default=default)
+    # Environment e has the numbers from `stops[e - 1]` to just below `stops[e]`, and its newest item has the last.
+    stops = jnp.cumsum(ring.count, dtype=jnp.int32)
+    env = count_leading(lambda env: stops[env] <= number, ring.num_envs - 1, number, stops)
+    from_head = jnp.minimum(number - stops[env], 0)  # it is negative if there is such an item
     return Place(ring.shift(ring.head[env], from_head), env, from_head < 0)
-
-
-def _search(count: jax.Array, number: jax.Array) -> Found:
-    # Environment e has the numbers from `stops[e - 1]` to just below `stops[e]`, and its newest has the last.
-    stops = jnp.cumsum(count, dtype=jnp.int32)
-    env = count_leading(lambda env: stops[env] <= number, len(count) - 1, number, stops)
-    return env, jnp.minimum(number - stops[env], 0)
-
-
-def _compare(count: jax.Array, number: jax.Array) -> Found:
-    """The same in fewer kernels, for many environments on an accelerator."""
-    env, rank = _split(count, number)
-    return env, jnp.minimum(rank - count[env], 0)
-
-
-def _split(count: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each number's environment, and how many of that one's numbers are lower.
-
-    The environments form groups. A number is compared with the first number of each environment in its group, and
-    that group is found in the same way.
-    """
-    padding = -len(count) % _GROUP  # empty environments, put in front so that every number passes them
-    groups = jnp.pad(count, (padding, 0)).reshape(-1, _GROUP)
-    earlier = jnp.tri(_GROUP, k=-1, dtype=bool)[None]
-    firsts = jnp.sum(jnp.where(earlier, groups[:, None], 0), -1, dtype=jnp.int32)  # `cumsum` takes more kernels
-    group, rank = (jnp.zeros_like(number), number)
-    if len(groups) > 1:
-        group, rank = _split(firsts[:, -1] + groups[:, -1], number)
-    beyond = rank[..., None] - firsts[group]
-    env = group * _GROUP + count_true(beyond >= 0, -1) - 1 - padding
-    return env, jnp.min(jnp.where(beyond >= 0, beyond, MOST_SLOTS), -1)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.node import Node
-from jaxreplay.base.numerics import count_true, running_count, running_max_from, widen
+from jaxreplay.base.numerics import running_count, running_max_from, widen
 from jaxreplay.base.ordering import read_first
 from jaxreplay.base.types import PyTree
 from jaxreplay.storage.bits import differ
@@ -91,27 +91,21 @@ class Frames(Node):
     def write(self, steps: Ring, place: Place, obs: PyTree, next_obs: PyTree) -> tuple[Self, Ring]:
         """Stores the steps that `steps` has just taken. Returns that ring too, less any that no longer fit."""
         fresh, newest = self._find_fresh(place.valid, obs, next_obs)
-        appended = running_count(place.valid) + running_count(fresh)
-        ring, row = self.ring.advance(appended[-1]), self.ring.shift(self.ring.head[None], appended - 1)
-
-        def count_whole(after: tuple[Ring, jax.Array, jax.Array]) -> jax.Array:
-            return self._whole_steps(after[0], steps, count_true(place.valid), appended[-1])
-
-        # This reads `first_step` before the write below, so that a GPU can begin to sample without waiting for it.
-        count, (ring, row, fresh) = read_first(count_whole, (ring, row, fresh), (self.first_step, steps))
-        at_next = place._replace(row=row)
-        at_obs = ring.moved(at_next, -1).only(fresh)
+        ring, at_obs, at_next = self._append(place, fresh)
         # The step that appended a fresh `obs` has appended something before its `next_obs`. So that frame's entry in
         # `first_step` is the following step.
         rows = jnp.concatenate([place.row, jnp.where(fresh, steps.shift(place.row, 1), place.row)])
+        first_step = self.first_step.write(Place.joined(at_obs, at_next), rows)
+        ring, oldest_step = _oldest_whole_step(ring, first_step)
         frames = self.replace(
             ring=ring,
             obs=self.obs.write(at_obs, obs).write(at_next, next_obs),
-            next_frame=self.next_frame.write(place, row),
-            first_step=self.first_step.write(Place.joined(at_obs, at_next), rows),
+            next_frame=self.next_frame.write(place, at_next.row),
+            first_step=first_step,
             newest=newest,
         )
-        return frames, steps.replace(count=count)
+        newest_step = steps.shift(steps.head, -1)
+        return frames, steps.keeping(steps.shift(newest_step, -oldest_step) + 1)
 
     def read_obs(self, step: Place) -> PyTree:
         return self.obs.read(self.ring.moved(self._next_frame(step), -1))
@@ -173,9 +167,21 @@ class Frames(Node):
         fresh = mask & (none_held | differ(obs, next_obs_at(latest[:-1]), mask))
         return fresh, jax.tree.map(lambda leaf: leaf[0], next_obs_at(latest[-1:]))
 
-    def _whole_steps(self, frames: Ring, steps: Ring, new_steps: jax.Array, new_frames: jax.Array) -> jax.Array:
-        """How many of each environment's newest steps have all their frames. Both rings are as a write leaves them."""
-        has_old = frames.count > new_frames
-        oldest_step = self.first_step.read(Place(frames.oldest, frames.envs, has_old))
-        from_there = steps.shift(steps.shift(steps.head, -1), -oldest_step) + 1
-        return jnp.minimum(steps.count, jnp.where(has_old, from_there, new_steps))
+    def _append(self, step: Place, fresh: jax.Array) -> tuple[Ring, Place, Place]:
+        """The ring after these steps, where each fresh `obs` goes, and where each `next_obs` does."""
+        appended = running_count(step.valid) + running_count(fresh)
+        at_next = step._replace(row=self.ring.shift(self.ring.head[None], appended - 1))
+        return self.ring.advance(appended[-1]), self.ring.moved(at_next, -1).only(fresh), at_next
+
+
+def _oldest_whole_step(frames: Ring, first_step: Table) -> tuple[Ring, jax.Array]:
+    """Returns the ring, and the row of each environment's oldest step that still has all its frames.
+
+    The returned ring depends on this read, so XLA puts the next write after it and need not copy the table.
+    """
+
+    def read(head: jax.Array) -> PyTree:
+        return first_step.read(Place(frames.shift(head, -frames.count), frames.envs, frames.count > 0))
+
+    row, head = read_first(read, frames.head, (frames, first_step))
+    return frames.replace(head=head), row
