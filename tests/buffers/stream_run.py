@@ -161,7 +161,9 @@ class Run:
         elif choice < 0.66:
             self.overwrite()
         elif choice < 0.75:
-            self.write(self.extend, (self.model.rows + 3,))
+            # Each length is compiled anew, so only a stride, which a short write may not fill, gets a second one.
+            short = getattr(self.settings, "stride", 1) > 1 and self.rng.random() < 0.6
+            self.write(self.extend, (3 if short else self.model.rows + 3,))
         elif choice < 0.9:
             ids, values = self.some_ids(), self.rng.choice([0, 0.5, -3, 40, math.nan, -math.inf], 8)
             self.state = self.buffer.update_priorities(self.state, ids, values)
