@@ -31,7 +31,10 @@ KERNELS = {
 
 
 def faults(step, args, folder):
-    """The kernels that loop on a compare-and-swap, and the loops for whose end the GPU must wait for its host."""
+    """The kernels that loop on a compare-and-swap, and the loops for whose end the GPU must wait for its host.
+
+    The first argument is a state, which is donated.
+    """
     dump = {"xla_dump_to": str(folder), "xla_dump_emitter_re": "llvm-to-ptx|ptx"}
     program = jax.jit(step, donate_argnums=0).lower(*on_h100(args)).compile(dump).as_text()
     entries = [entry for path in folder.glob("*.ptx") for entry in path.read_text().split(".entry ")[1:]]
@@ -71,7 +74,7 @@ def test_what_stateful_makes_of_held_back_steps_and_an_update_is_in_place_and_do
 def test_no_return_function_waits(name, tmp_path):
     given = model.takes(name, model.random_arguments(0, (128, 64)) | {"horizon": 5})
     traced = {key: jnp.asarray(value) for key, value in given.items()}
-    assert faults(lambda given: model.outputs(name, given), (traced,), tmp_path) == []
+    assert faults(lambda _, given: model.outputs(name, given), (None, traced), tmp_path) == []
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
