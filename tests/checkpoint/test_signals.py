@@ -137,5 +137,5 @@ if sys.argv[2] == "True":
 @pytest.mark.parametrize("has_imported_orbax", [True, False])
 def test_a_save_at_exit_says_what_to_do_and_loses_nothing(has_imported_orbax, tmp_path):
     save(tmp_path, OLD)
-    assert "Save in a `finally` block" in python(AT_EXIT, tmp_path, has_imported_orbax).stderr.splitlines()[-1]
+    assert "call in a `finally` block" in python(AT_EXIT, tmp_path, has_imported_orbax).stderr.splitlines()[-1]
     assert (load(tmp_path), len(list(tmp_path.iterdir()))) == (OLD, 3)
