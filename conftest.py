@@ -25,6 +25,10 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # pytest ends with several collections, which take ten seconds over all that JAX has cached
+
+
 @pytest.fixture(params=[False, True], ids=["x32", "x64"])
 def x64(request):
     """Runs a test with 64-bit types off, then on."""

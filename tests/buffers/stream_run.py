@@ -4,6 +4,7 @@
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 
@@ -55,9 +56,10 @@ def near_the_wrap(state):
 def check_row(batch, index, expected):
     fields = vars(batch.data) | vars(batch)
     for name, value in expected.items():
-        got = fields[name][index]
-        assert got.shape == np.shape(value), name
-        assert np.allclose(got, value, rtol=1e-5, atol=1e-6), f"{name}: {got} is not {value}"
+        got, value = fields[name][index], np.asarray(value)
+        assert got.shape == value.shape, name
+        if got.tolist() != value.tolist():  # most are equal, and `allclose` is slow
+            assert np.allclose(got, value, rtol=1e-5, atol=1e-6), f"{name}: {got} is not {value}"
 
 
 def check_rows(batch, env, expected):
@@ -74,13 +76,14 @@ def check_rows(batch, env, expected):
 class Run:
     """Drives a buffer and its model alike."""
 
-    def __init__(self, buffer, *, wide=False, sparse=False):
+    def __init__(self, buffer, *, wide=False, sparse=False, compiler_options=None):
         """With `wide`, each observation and extra is stored as its multiples by `WIDE`. For `sparse`, see `Sparse`."""
         if sparse:
             buffer = dataclasses.replace(buffer, num_envs=buffer.num_envs or 1)
         self.settings, self.buffer, self.is_wide = buffer, Sparse(buffer) if sparse else buffer, wide
         self.shape = (buffer.num_envs,) if buffer.num_envs else ()
-        self.add, self.extend, self.look = map(jax.jit, (self.buffer.add, self.buffer.extend, self._look))
+        jit = functools.partial(jax.jit, compiler_options=compiler_options)
+        self.add, self.extend, self.look = map(jit, (self.buffer.add, self.buffer.extend, self._look))
         self.empty = self.buffer.init(self.widened(EXAMPLE))
 
     def check(self, seeds=4, turns=50):
@@ -218,7 +221,7 @@ class Run:
             step, inside = self.model.window(item, offset, pad)
             assert window.mask[row, column] == inside
             got = {name: leaf[row, column].tolist() for name, leaf in vars(window.data).items()}
-            assert got == step if step else not any(map(np.any, got.values()))
+            assert got == step if step else not any(map(np.count_nonzero, got.values()))
 
     def compare_sample(self, batch, chances):
         drawable = any(chance["probabilities"] for chance in chances.values())

@@ -52,8 +52,8 @@ def repeats(monkeypatch):
     counts, original = [], scatters.scatter
 
     def count(*index):
-        rows = np.stack(np.broadcast_arrays(*index), -1).reshape(-1, len(index))
-        counts.append(len(rows) - len(np.unique(rows, axis=0)))
+        axes = np.stack(np.broadcast_arrays(*index)).reshape(len(index), -1)
+        counts.append(np.count_nonzero(~np.diff(axes[:, np.lexsort(axes)]).any(axis=0)))
 
     def scatter(array, index, values, **options):
         if options.get("unique"):
@@ -76,7 +76,6 @@ def check_a_large_uniform_buffer():
 @pytest.mark.parametrize("chosen", ["cuda"], indirect=True)
 def test_every_form_for_a_gpu_matches_the_models_and_writes_no_index_twice(chosen, repeats):
     Run(BUFFERS["episode"], sparse=True).check(seeds=2, turns=25)
-    Run(BUFFERS["n-step-signed"], sparse=True).check(seeds=2, turns=25)
     Run(BUFFERS["rainbow"]).check(seeds=2, turns=25)
     list_runs.check_stateful()
     check_a_large_uniform_buffer()

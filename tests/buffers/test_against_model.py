@@ -1,11 +1,16 @@
 """Random histories of every operation, compared after each with the list models."""
 
+import jax
 import pytest
 
 import jaxreplay as jxr
 from tests.buffers import list_runs
 from tests.buffers.stream_run import BUFFER, BUFFERS, HISTORY, Run
 from tests.buffers.support import laid_out
+
+# XLA's older code generator, which later versions lack, compiles these runs in half the time.
+# `test_accelerator_forms.py` and `make accelerator` make such runs with the default one.
+QUICK_COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 
 
 @pytest.mark.parametrize(
@@ -14,7 +19,7 @@ from tests.buffers.support import laid_out
 )
 def test_streams_match_the_model(name, layout):
     with laid_out(layout or "cpu"):
-        run = Run(BUFFERS[name], wide=bool(layout))
+        run = Run(BUFFERS[name], wide=bool(layout), compiler_options=QUICK_COMPILER)
     run.check()
 
 
