@@ -114,4 +114,5 @@ def assert_same(a, b):
     """Equal structure and dtypes, and equal values up to rounding in floats."""
     assert jax.tree.structure(a) == jax.tree.structure(b)
     for x, y in zip(jax.tree.leaves(jax.device_get(a)), jax.tree.leaves(jax.device_get(b)), strict=True):
-        np.testing.assert_allclose(x, y, rtol=1e-5 if np.issubdtype(x.dtype, np.floating) else 0, strict=True)
+        assert (x.shape, x.dtype) == (np.shape(y), np.asarray(y).dtype)
+        np.testing.assert_allclose(x, y, rtol=1e-5 if np.issubdtype(x.dtype, np.floating) else 0)
