@@ -1,6 +1,5 @@
 """A `repr` never raises, whatever stands in for a state's arrays."""
 
-import flax.nnx
 import jax
 import numpy as np
 import pytest
@@ -29,9 +28,11 @@ def test_a_state_of_placeholders_prints_its_class(name):
 
 
 def test_an_nnx_module_that_holds_a_state_prints_its_shapes():
-    class Agent(flax.nnx.Module):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # it can lag behind the newest JAX
+
+    class Agent(nnx.Module):
         def __init__(self):
-            self.replay = flax.nnx.Variable(STATES[0])
+            self.replay = nnx.Variable(STATES[0])
 
     assert "TransitionBuffer, size=?, capacity=8" in str(Agent())
 
