@@ -15,8 +15,11 @@ from jaxreplay.buffers.minibatches import minibatches
 from jaxreplay.buffers.mixture import Mixture
 from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.queue import Queue
+from jaxreplay.buffers.ranked import RankedBuffer
+from jaxreplay.buffers.reservoir import Reservoir
 from jaxreplay.buffers.rollout import RolloutBuffer
 from jaxreplay.buffers.sequence import SequenceBatch, SequenceBuffer
+from jaxreplay.buffers.trajectory import TrajectoryBuffer
 from jaxreplay.buffers.transition import TransitionBatch, TransitionBuffer
 from jaxreplay.checkpoint.files import save_object
 from jaxreplay.checkpoint.loading import load
@@ -34,6 +37,7 @@ from jaxreplay.returns.targets import lambda_returns, n_step_returns, retrace
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.states.buffer_states import BufferState, QueueState, RolloutState
+from jaxreplay.states.slot_states import RankedState, ReservoirState
 from jaxreplay.transfer.conversion import convert
 from jaxreplay.transforms.averages import (
     AveragedWindowState,
@@ -104,6 +108,10 @@ __all__ = [
     "Prioritized",
     "Queue",
     "QueueState",
+    "RankedBuffer",
+    "RankedState",
+    "Reservoir",
+    "ReservoirState",
     "RewardNormalizer",
     "RewardNormalizerState",
     "RolloutBuffer",
@@ -117,6 +125,7 @@ __all__ = [
     "StandardizationState",
     "Stateful",
     "StepBatch",
+    "TrajectoryBuffer",
     "Transition",
     "TransitionBatch",
     "TransitionBuffer",

@@ -12,7 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 
-from jaxreplay import Buffer, BufferState, EpisodeBuffer, RolloutBuffer, RolloutState, SequenceBuffer, TransitionBuffer
+from jaxreplay import (
+    Buffer,
+    BufferState,
+    EpisodeBuffer,
+    ItemBuffer,
+    RankedBuffer,
+    RankedState,
+    Reservoir,
+    ReservoirState,
+    RolloutBuffer,
+    RolloutState,
+    SequenceBuffer,
+    TrajectoryBuffer,
+    TransitionBuffer,
+)
 from jaxreplay.base.settings import is_concrete
 
 try:
@@ -33,6 +47,8 @@ __all__ = ["fill", "priorities"]
 _Array = npt.NDArray[Any]
 
 _Stream = TransitionBuffer | SequenceBuffer | EpisodeBuffer
+_Held = Buffer | RolloutBuffer | Reservoir | RankedBuffer
+_State = BufferState | RolloutState | ReservoirState | RankedState
 _EMPTY, _HELD, _TERMINATED, _TRUNCATED = range(4)
 _PALE, _BLUE, _RED = "#b7d3ec", "#08519c", "#d55e00"
 _MOST_PIXELS = 256, 512  # environments, steps
@@ -43,7 +59,7 @@ _MARKER_AREA = 36.0  # in points squared
 _BINS = 60
 
 
-def fill(buffer: Buffer | RolloutBuffer, state: BufferState | RolloutState, *, ax: Axes | None = None) -> Axes:
+def fill(buffer: _Held, state: _State, *, ax: Axes | None = None) -> Axes:
     """Draws how full each environment is, and where its episodes end.
 
     Each environment is a band with its oldest step on the left; a rollout's cells stay in their places.
@@ -91,7 +107,8 @@ def fill(buffer: Buffer | RolloutBuffer, state: BufferState | RolloutState, *, a
         handles += ends
         ax.set_xlabel("steps, oldest first" + binned * " (ends are binned: area shows how many)")
     else:
-        ax.set_xlabel("step" if isinstance(buffer, RolloutBuffer) else "entries, oldest first")
+        labels = {RolloutBuffer: "step", TrajectoryBuffer: "steps, oldest first", ItemBuffer: "entries, oldest first"}
+        ax.set_xlabel(labels.get(type(buffer), "entries"))
 
     ax.set_xlim(-0.5, steps - 0.5)
     ax.set_ylim(envs - 0.5, -0.5)
@@ -112,7 +129,7 @@ def priorities(buffer: Buffer, state: BufferState, *, ax: Axes | None = None) ->
     draw falls there. Priorities of exactly 0 get a bar of their own. Under `Uniform` all priorities are 1.
 
     Args:
-        buffer: Any buffer that samples.
+        buffer: Any buffer that has a `sampler`.
         state: One concrete state of it. For `replay = Stateful(buffer)`, that is `replay.state`.
         ax: Where to draw; a new figure by default.
 
@@ -128,8 +145,8 @@ def priorities(buffer: Buffer, state: BufferState, *, ax: Axes | None = None) ->
         [0.75, 0.25]
         >>> plt.close(ax.figure)
     """
-    if isinstance(buffer, RolloutBuffer):
-        raise TypeError("buffer: expected a buffer that samples, got a RolloutBuffer, which has no priorities.")
+    if isinstance(buffer, RolloutBuffer | Reservoir | RankedBuffer):
+        raise TypeError(f"buffer: expected one with a sampler, got a {type(buffer).__name__}, which has no priorities.")
     offered, values, chances = _read(_items, buffer, state)
     values, chances = values[offered], chances[offered]
     ax = _axes(ax, height=3.0)
@@ -171,7 +188,8 @@ def _slots(buffer: Any, state: Any) -> jax.Array:
         kind = jnp.where(steps.data.terminated, _TERMINATED, jnp.where(steps.data.truncated, _TRUNCATED, _HELD))
         slots = jnp.where(steps.valid, kind, _EMPTY)
     else:
-        slots = jnp.where(buffer.get_all(state).valid, _HELD, _EMPTY)
+        rows = buffer.history(state) if isinstance(buffer, TrajectoryBuffer) else buffer.get_all(state)
+        slots = jnp.where(rows.valid, _HELD, _EMPTY)
     return slots.astype(jnp.uint8).reshape(len(slots), -1).T
 
 
@@ -183,12 +201,12 @@ def _items(buffer: Buffer, state: BufferState) -> tuple[jax.Array, jax.Array, ja
 
 def _read(reader: Callable[[Any, Any], Any], buffer: Any, state: Any) -> Any:
     """What `reader` gives for one concrete state, on the host."""
-    if not isinstance(buffer, Buffer | RolloutBuffer):
+    if not isinstance(buffer, _Held):
         raise TypeError(
             f"buffer: expected a buffer such as ItemBuffer(1000), got {type(buffer).__name__}. Pass the buffer "
             "and then its state; for replay = Stateful(buffer), that is replay.state."
         )
-    if not isinstance(state, BufferState | RolloutState):
+    if not isinstance(state, _State):
         raise TypeError(
             f"state: expected the state that init returned, got {type(state).__name__}. For replay = "
             "Stateful(buffer), pass replay.state, which is None until the first add."

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+from typing_extensions import TypeVar
 
 from jaxreplay.base.node import Node
 from jaxreplay.base.types import PyTree, Shape
@@ -46,6 +47,10 @@ class Transition(Node):
     terminated: PyTree
     truncated: PyTree
     extras: PyTree = None
+
+
+Step = TypeVar("Step", covariant=True, default=Transition)
+"""One step of a buffer that keeps them in order. Only a `TrajectoryBuffer` has another than a `Transition`."""
 
 
 def step_spec(example: Transition) -> Transition:
@@ -112,7 +117,8 @@ def check_first_steps(data: PyTree, envs: Shape, many: bool) -> None:
 def _check_transition(name: str, value: object) -> None:
     if isinstance(value, Transition):
         return
-    remedy = "Build one with jaxreplay.Transition(obs, action, reward, ...), or use an ItemBuffer for any other pytree."
+    remedy = "Build one with jaxreplay.Transition(obs, action, reward, ...). For any other pytree, use an "
+    remedy += "ItemBuffer or a TrajectoryBuffer."
     if isinstance(value, tuple | list) and any(isinstance(part, Transition) for part in value):
         remedy = "Pass only the Transition that is in it."
     raise TypeError(f"{name}: expected a Transition, got {type(value).__name__}. {remedy}")

@@ -1,6 +1,7 @@
 """The one validator of user data: structure, shapes and dtypes, checked while tracing."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -59,15 +60,39 @@ def validate(name: str, value: PyTree, like: PyTree, leading: Shape = (), remedy
 
 
 def validate_part(name: str, value: PyTree, like: PyTree, leading: Shape, remedy: str) -> PyTree:
-    """`validate` for a value in which any subtree may be None."""
-    try:
-        like = jax.tree.map(lambda part, spec: None if part is None else spec, value, like, is_leaf=lambda x: x is None)
-    except ValueError as error:
+    """`validate` for a value in which any subtree may be None, and any dict may lack keys. Those come back as None."""
+    value = _with_every_key(name, value, like)
+    like = jax.tree.map(lambda part, spec: None if part is None else spec, value, like, is_leaf=lambda x: x is None)
+    return validate(name, value, like, leading, remedy)
+
+
+def _with_every_key(name: str, value: PyTree, like: PyTree) -> PyTree:
+    """`value` in the structure of `like`, down to where it is None."""
+
+    def children(node: PyTree) -> tuple[list[tuple[Any, Any]], Any]:
+        return jax.tree_util.tree_flatten_with_path(node, lambda child: child is not node)
+
+    if value is None:
+        return None
+    (wanted, structure), (given, found) = children(like), children(value)
+    if isinstance(like, Mapping) and isinstance(value, Mapping):
+        if unknown := [key for key in value if key not in like]:
+            raise ValueError(
+                f"{name}[{unknown[0]!r}] is unexpected. Expected some of the keys {list(like)}, as in the example "
+                "given to init."
+            )
+        named = dict(given)
+        given = [(path, named.get(path)) for path, _ in wanted]
+    elif structure != found:
         raise ValueError(
             f"{name}: expected the structure {jax.tree.structure(like)}, got {jax.tree.structure(value)}. Pass the "
             "structure of the example given to init, with None for each part that is to stay as it is."
-        ) from error
-    return validate(name, value, like, leading, remedy)
+        )
+    parts = (
+        _with_every_key(name + jax.tree_util.keystr(path), part, spec) if path else part
+        for (path, spec), (_, part) in zip(wanted, given, strict=True)
+    )
+    return jax.tree.unflatten(structure, parts)
 
 
 def leading_shape(name: str, value: PyTree, like: PyTree) -> Shape:

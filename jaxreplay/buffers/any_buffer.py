@@ -18,6 +18,7 @@ class AnyBuffer(Settings, abc.ABC):
     """A buffer prepares its own writes. Its public methods apply them at once, and `Stateful` applies them in place."""
 
     _state_type: ClassVar[type[State]]
+    _note: ClassVar[str | None] = None  # the argument of `add` with which `_prepare_add` takes its data `Noted`, if any
 
     @abc.abstractmethod
     def _init(self, *, spec: Static, layout: Layout) -> State:
@@ -51,7 +52,7 @@ class AnyBuffer(Settings, abc.ABC):
 
     def _example_in(self, data: PyTree, *, many: bool) -> PyTree:
         """The example for `init`, from the data of a first `add` or `extend`."""
-        return example_in(data, len(self._env_shape) + many)
+        return example_in(data.data if self._note else data, len(self._env_shape) + many)
 
     def _refuse_priorities(self, priorities: ArrayLike | None) -> None:
         if priorities is not None:

@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.ordering import computed_once
-from jaxreplay.base.settings import Scalar, check_count, check_size, compiled, is_concrete
+from jaxreplay.base.settings import Scalar, check_choice, check_count, check_number, check_size, compiled, is_concrete
 from jaxreplay.base.types import AxisName, Count, Shape
 from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.samplers.base import Chances
 from jaxreplay.states.buffer_states import BufferState
+from jaxreplay.states.slot_states import SlotState
 from jaxreplay.storage.ring import Place, Ring
+from jaxreplay.storage.slots import Slots
 
 _NO_LOG = 1e30  # a difference of two infinities would set off JAX's debugging tools
 
@@ -33,7 +35,7 @@ def draw(
     axis_name: AxisName,
 ) -> Chosen:
     ring = newest_only(state.offered, recent)
-    enough = has_min_size(state, min_size) & (state.sampler.drawable(ring) >= (1 if replace else shape[-1]))
+    enough = has_min_size(state, min_size) & (state.drawable(ring) >= (1 if replace else shape[-1]))
     chances = state.sampler.chances(ring, computed_once(state.sampler.draw(ring, key, shape, replace).only(enough)))
     return Chosen(assemble(ring, chances, beta, -1, axis_name), state.items.first_step(chances.place))
 
@@ -44,7 +46,9 @@ def look_up(state: BufferState, item: Place, beta: Scalar) -> Chosen:
     return Chosen(assemble(state.offered, chances, beta), state.items.first_step(chances.place))
 
 
-def assemble(ring: Ring, chances: Chances, beta: Scalar, axes: int | None = None, axis_name: AxisName = None) -> Batch:
+def assemble(
+    ring: Ring | Slots, chances: Chances, beta: Scalar, axes: int | None = None, axis_name: AxisName = None
+) -> Batch:
     """A batch whose weights are normalized over `axes` (None: all of them) and the shards of `axis_name`."""
     place, probabilities, logs, priorities = chances
     drawable = place.valid & (logs > -jnp.inf)
@@ -70,8 +74,26 @@ def newest_only(ring: Ring, recent: Count | None) -> Ring:
 
 
 @compiled
-def has_min_size(state: BufferState, min_size: Count) -> jax.Array:
+def has_min_size(state: BufferState | SlotState, min_size: Count) -> jax.Array:
     return state.offered.size >= jnp.asarray(min_size, jnp.int32)
+
+
+def check_min_size(min_size: Count, most_offered: int) -> None:
+    check_count("min_size", min_size)
+    if is_concrete(min_size) and int(min_size) > most_offered:
+        raise ValueError(
+            f"min_size: expected at most {most_offered}, the items that this capacity can hold, got "
+            f"{min_size}. The buffer could never be sampled."
+        )
+
+
+def check_draw(batch_size: int | tuple[int, int], beta: Scalar | None, replace: bool) -> Shape:
+    """Checks the options that every `sample` has, and gives the batch's shape."""
+    shape = batch_shape(batch_size)
+    check_choice("replace", replace, (True, False))
+    if beta is not None:
+        check_number("beta", beta, 0, ends="[)")
+    return shape
 
 
 def batch_shape(batch_size: int | tuple[int, int]) -> Shape:
@@ -83,7 +105,7 @@ def batch_shape(batch_size: int | tuple[int, int]) -> Shape:
     return tuple(map(int, shape))
 
 
-def require_enough(state: BufferState, min_size: Count, recent: Count | None, needed: int) -> None:
+def require_enough(state: BufferState | SlotState, min_size: Count, recent: Count | None, needed: int) -> None:
     """Checks `recent`, and raises `NotEnoughData` if the counts are concrete and too low."""
     if recent is not None:
         check_count("recent", recent)
@@ -104,6 +126,6 @@ def require_enough(state: BufferState, min_size: Count, recent: Count | None, ne
 
 
 @compiled
-def _supply(state: BufferState, recent: Count | None) -> tuple[jax.Array, jax.Array]:
+def _supply(state: BufferState | SlotState, recent: Count | None) -> tuple[jax.Array, jax.Array]:
     """How many items there are, and how many of them a draw chooses among."""
-    return state.offered.size, state.sampler.drawable(newest_only(state.offered, recent))
+    return state.offered.size, state.drawable(newest_only(state.offered, recent))

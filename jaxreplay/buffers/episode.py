@@ -12,9 +12,10 @@ from jaxreplay.base.types import Count, Padding, Shape
 from jaxreplay.base.validation import check_key
 from jaxreplay.buffers import choices
 from jaxreplay.buffers.batch import Batch
+from jaxreplay.buffers.ordered import describe_history
 from jaxreplay.buffers.sampling_buffer import by_env
 from jaxreplay.buffers.sequence import SequenceBatch
-from jaxreplay.buffers.stream import StreamBuffer, describe_history
+from jaxreplay.buffers.stream import StreamBuffer
 from jaxreplay.items.rule import Rule
 from jaxreplay.reading import episodes
 from jaxreplay.reading.around import split_mark

@@ -17,7 +17,7 @@ from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.layout import Layout, for_platform
-from jaxreplay.storage.ring import Ring, check_slots
+from jaxreplay.storage.ring import check_slots
 from jaxreplay.writing import updates
 from jaxreplay.writing.write import Write
 
@@ -80,8 +80,8 @@ class ItemBuffer(Buffer[Batch]):
         Args:
             state: The buffer's state.
             ids: The `ids` of a batch, of any shape `[*B]`.
-            data: A pytree like the example, whose leaves start with the axes `[*B]`. Any subtree that is None stays as
-                it is.
+            data: A pytree like the example, whose leaves start with the axes `[*B]`. Any subtree that is None, and
+                any key that a dict lacks, stays as it is.
             mask: Bools `[*B]`, false for the rows to leave alone.
 
         Examples:
@@ -89,7 +89,7 @@ class ItemBuffer(Buffer[Batch]):
             >>> buffer = jxr.ItemBuffer(2)
             >>> state = buffer.add(buffer.init({"x": 0, "value": 0.0}), {"x": 7, "value": 0.0})
             >>> ids = buffer.newest(state, 1).ids[0]
-            >>> entry = buffer.get(buffer.overwrite(state, ids, {"x": None, "value": 0.5}), ids).data
+            >>> entry = buffer.get(buffer.overwrite(state, ids, {"value": 0.5}), ids).data
             >>> int(entry["x"]), float(entry["value"])
             (7, 0.5)
         """
@@ -125,5 +125,4 @@ class ItemBuffer(Buffer[Batch]):
 
     @compiled
     def _init(self, *, spec: Static, layout: Layout) -> BufferState:
-        store = Entries.empty(Ring.empty(1, self.capacity), spec.tree(), layout, has_time=False)
-        return self._state_around(store, layout)
+        return self._state_around(Entries.empty(self.capacity, spec.tree(), layout), layout)

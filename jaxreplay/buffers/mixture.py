@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
-from typing import Generic
+from typing import Any, Generic
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +20,9 @@ from jaxreplay.buffers import choices
 from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.sampling_buffer import BatchT
+from jaxreplay.buffers.slot_buffer import SlotBuffer
 from jaxreplay.samplers.integers import word
 from jaxreplay.samplers.strata import shuffled
-from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.ring import NO_ID
 
 
@@ -46,11 +46,12 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
         [1, 2, 2, 2]
     """
 
-    buffers: Sequence[Buffer[BatchT]]
+    buffers: Sequence[Buffer[BatchT] | SlotBuffer]
     shares: Sequence[float]
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.buffers, list | tuple) and all(isinstance(b, Buffer) for b in self.buffers)):
+        buffers = self.buffers
+        if not (isinstance(buffers, list | tuple) and all(isinstance(b, Buffer | SlotBuffer) for b in buffers)):
             raise TypeError(f"buffers: expected a list or tuple of buffers that sample, got {self.buffers!r}.")
         if not is_concrete(self.shares):
             raise TypeError("shares: expected numbers, got traced values. They fix shapes, so close over them.")
@@ -65,7 +66,7 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
 
     def sample(
         self,
-        states: Sequence[BufferState],
+        states: Sequence[Any],
         key: jax.Array,
         batch_size: int | tuple[int, int],
         *,
@@ -100,7 +101,7 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
         *batches, size = choices.batch_shape(batch_size)
         check_key(key)
         order_key, *keys = _split(key, n=len(states) + 1)
-        parts = {}
+        parts: dict[int, Batch] = {}
         for i, rows in enumerate(self._rows(size)):
             if not rows:
                 self._warn_if_never_drawn(i, size)
@@ -114,16 +115,16 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
         mixed: BatchT = _mix(parts, order_key)
         return mixed
 
-    def can_sample(self, states: Sequence[BufferState]) -> jax.Array:
+    def can_sample(self, states: Sequence[Any]) -> jax.Array:
         """Returns whether every buffer with a share above 0 can be sampled, as a bool scalar."""
         self._check(states)
         each = zip(self.buffers, states, self.shares, strict=True)
         return functools.reduce(jnp.logical_and, [buffer.can_sample(state) for buffer, state, share in each if share])
 
-    def update_priorities(
-        self, states: Sequence[BufferState], ids: ArrayLike, priorities: ArrayLike
-    ) -> tuple[BufferState, ...]:
+    def update_priorities(self, states: Sequence[Any], ids: ArrayLike, priorities: ArrayLike) -> tuple[Any, ...]:
         """Gives each buffer the priorities of its own rows, and returns a tuple of the new states.
+
+        A `RankedBuffer` takes them as its new scores, signs included.
 
         Args:
             states: The state of each buffer, in the order of `buffers`.
@@ -132,10 +133,11 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
         """
         self._check(states)
         sources, own = self.sources(ids), validate_ids(ids)[..., 1]
-        return tuple(
-            buffer.update_priorities(state, jnp.where(sources == i, own, NO_ID), priorities)
-            for i, (buffer, state) in enumerate(zip(self.buffers, states, strict=True))
-        )
+        updated = []
+        for i, (buffer, state) in enumerate(zip(self.buffers, states, strict=True)):
+            buffer._check(state)
+            updated.append(buffer._prepare_update(state, jnp.where(sources == i, own, NO_ID), priorities).apply(state))
+        return tuple(updated)
 
     def sources(self, ids: ArrayLike) -> jax.Array:
         """Tells which buffer each row of a batch came from, also for a row that is not `valid`.
@@ -170,7 +172,7 @@ class Mixture(Settings, Generic[BatchT], leaves=("buffers",)):
         rounded_up = sorted(range(len(exact)), key=lambda i: -(exact[i] % 1))[: size - sum(map(int, exact))]
         return [int(rows) + (i in rounded_up) for i, rows in enumerate(exact)]
 
-    def _check(self, states: Sequence[BufferState]) -> None:
+    def _check(self, states: Sequence[Any]) -> None:
         if not isinstance(states, list | tuple):
             raise TypeError(f"states: expected a tuple with the state of each buffer, got {type(states).__name__}.")
         if len(states) != len(self.buffers):

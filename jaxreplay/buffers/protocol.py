@@ -6,20 +6,16 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.indices import validate_ids
-from jaxreplay.base.settings import (
-    Scalar,
-    check_size,
-)
+from jaxreplay.base.settings import Scalar, check_size
 from jaxreplay.base.types import ArrayLike, AxisName, Count, Data, PyTree
 from jaxreplay.base.validation import check_key
 from jaxreplay.buffers import choices
 from jaxreplay.buffers.sampling_buffer import BatchT, SamplingBuffer
 from jaxreplay.states.buffer_states import BufferState
-from jaxreplay.writing import updates
 
 
 class Buffer(SamplingBuffer[BatchT]):
-    """The methods that `ItemBuffer`, `TransitionBuffer`, `SequenceBuffer` and `EpisodeBuffer` share.
+    """The methods of `ItemBuffer`, `TransitionBuffer`, `SequenceBuffer`, `TrajectoryBuffer` and `EpisodeBuffer`.
 
     You add *steps* and sample *items*. An item is what one row of a batch holds: an entry, an n-step transition, a
     sequence or an episode. It is *on offer*, which means that it can be sampled, from when its last step is added until
@@ -171,7 +167,7 @@ class Buffer(SamplingBuffer[BatchT]):
             ([0.5, 3.0], 3.0)
         """
         self._check(state)
-        return updates.update_priorities(state, ids, priorities).apply(state)
+        return self._prepare_update(state, ids, priorities).apply(state)
 
     def get(self, state: BufferState, ids: ArrayLike) -> BatchT:
         """Reads the items that `ids` name.

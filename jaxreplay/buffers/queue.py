@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.ordering import read_first
-from jaxreplay.base.settings import Static, check_size, compiled, is_concrete
+from jaxreplay.base.settings import Static, check_choice, check_size, compiled, is_concrete
 from jaxreplay.base.types import ArrayLike, Data, DictKey, Example, Leaf, PyTree
 from jaxreplay.base.validation import entry_spec
 from jaxreplay.buffers.any_buffer import AnyBuffer
@@ -17,7 +17,7 @@ from jaxreplay.samplers.uniform import ALIKE
 from jaxreplay.states.buffer_states import QueueState
 from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.layout import Layout, for_platform
-from jaxreplay.storage.ring import Place, Ring, check_slots
+from jaxreplay.storage.ring import Place, check_slots
 from jaxreplay.writing import queues
 from jaxreplay.writing.write import Write
 
@@ -81,23 +81,26 @@ class Queue(AnyBuffer):
         """Does the same as `add`, with the same shapes."""
         return self.add(state, data, mask=mask)
 
-    def take(self, state: QueueState[Data], n: int) -> tuple[QueueState[Data], Batch[Data]]:
+    def take(self, state: QueueState[Data], n: int, *, partial: bool = False) -> tuple[QueueState[Data], Batch[Data]]:
         """Removes the oldest `n` entries.
 
         Args:
             state: The queue's state.
-            n: How many to take, at most the capacity. It fixes shapes, so under `jit` it must be static.
+            n: How many to take. It fixes shapes, so under `jit` it must be static.
+            partial: If true, it takes as many as there are, up to `n`, and the rows after those are not `valid`. If
+                false, it takes all `n` or none, so `n` can be at most the capacity.
 
         Returns:
             The new state, and a `Batch` whose leaves start with the axis `[n]`. The oldest entry comes first, and each
                 has weight 1.
 
         Raises:
-            NotEnoughData: If a concrete state holds fewer. Under a trace none is taken, and no row is `valid`.
+            NotEnoughData: If a concrete state holds fewer and `partial` is false. Under a trace none is taken, and no
+                row is `valid`.
         """
         self._check(state)
-        self._check_take(state, n)
-        return take_oldest(state, n=int(n))
+        self._check_take(state, n, partial)
+        return take_oldest(state, n=int(n), partial=bool(partial))
 
     def size(self, state: QueueState) -> jax.Array:
         """Returns how many entries the queue holds, as an int32 scalar."""
@@ -128,11 +131,14 @@ class Queue(AnyBuffer):
         return queues.clear()
 
     def _init(self, *, spec: Static, layout: Layout) -> QueueState:
-        store = Entries.empty(Ring.empty(1, self.capacity), spec.tree(), layout, has_time=False)
+        store = Entries.empty(self.capacity, spec.tree(), layout)
         return QueueState(store, self._fixed_settings, jnp.zeros((), jnp.int32))
 
-    def _check_take(self, state: QueueState, n: int) -> None:
+    def _check_take(self, state: QueueState, n: int, partial: bool) -> None:
         check_size("n", n)
+        check_choice("partial", partial, (True, False))
+        if partial:
+            return
         if n > self.capacity:
             raise ValueError(f"n: expected at most the capacity, {self.capacity}, got {n}. It could never be taken.")
         if is_concrete(state) and is_concrete(size := state.count_items()) and int(size) < n:
@@ -140,13 +146,13 @@ class Queue(AnyBuffer):
 
 
 @compiled
-def take_oldest(state: QueueState, *, n: int) -> tuple[QueueState, Batch]:
-    ring, enough = state.store.ring, state.store.ring.size >= n
-    rows = ring.shift(ring.oldest, jnp.arange(n, dtype=jnp.int32))
-    place = Place(rows, jnp.zeros_like(rows[:1]), jnp.broadcast_to(enough, rows.shape))
+def take_oldest(state: QueueState, *, n: int, partial: bool) -> tuple[QueueState, Batch]:
+    ring, rank = state.store.ring, jnp.arange(n, dtype=jnp.int32)
+    taken = jnp.minimum(ring.count, n) if partial else jnp.where(ring.count >= n, jnp.int32(n), 0)
+    place = Place(ring.shift(ring.oldest, jnp.minimum(rank, ring.rows)), jnp.zeros_like(rank[:1]), rank < taken)
 
     # An add often follows, and overwrites these very rows. That add needs the count, so making the count wait for
     # the read tells XLA their order, and it need not copy the table.
     data, count = read_first(lambda _: state.store.table.read(place), ring.count, state)
-    store = state.store.replace(ring=ring.replace(count=jnp.where(enough, count - n, count)))
+    store = state.store.replace(ring=ring.replace(count=count - taken))
     return state.replace(store=store), assemble(ring, ALIKE.chances(ring, place), 1.0).replace(data=data)

@@ -6,15 +6,7 @@ from typing import Any, Generic
 import jax
 from typing_extensions import TypeVar
 
-from jaxreplay.base.settings import (
-    Scalar,
-    Static,
-    check_choice,
-    check_count,
-    check_number,
-    compiled,
-    is_concrete,
-)
+from jaxreplay.base.settings import Scalar, Static, compiled
 from jaxreplay.base.types import ArrayLike, AxisName, Count, PyTree, Shape
 from jaxreplay.buffers import choices
 from jaxreplay.buffers.any_buffer import AnyBuffer
@@ -25,7 +17,7 @@ from jaxreplay.samplers.base import Sampler
 from jaxreplay.states.buffer_states import BufferState, FixedSettings
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.store import RingStore
-from jaxreplay.writing import appends
+from jaxreplay.writing import appends, updates
 from jaxreplay.writing.write import Write
 
 BatchT = TypeVar("BatchT", bound=Batch, covariant=True, default=Any)
@@ -57,6 +49,9 @@ class SamplingBuffer(AnyBuffer, Generic[BatchT], leaves=("sampler", "min_size"))
         self, state: BufferState, data: PyTree, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool
     ) -> Write:
         return appends.add(state, data, mask, priorities, many=many)
+
+    def _prepare_update(self, state: BufferState, ids: ArrayLike, priorities: ArrayLike) -> Write:
+        return updates.update_priorities(state, ids, priorities)
 
     def _prepare_clear(self) -> Write:
         return appends.clear()
@@ -111,23 +106,15 @@ class SamplingBuffer(AnyBuffer, Generic[BatchT], leaves=("sampler", "min_size"))
         self, batch_size: int | tuple[int, int], beta: Scalar | None, replace: bool, recent: Count | None
     ) -> Shape:
         """Checks the options of `sample`, and gives the batch's shape."""
-        shape = choices.batch_shape(batch_size)
-        check_choice("replace", replace, (True, False))
+        shape = choices.check_draw(batch_size, beta, replace)
         self.sampler._check_options(replace, recent)
-        if beta is not None:
-            check_number("beta", beta, 0, ends="[)")
         return shape
 
     def _check_sampling(self, most_offered: int) -> None:
         """Checks the settings that all buffers share, given how many items the capacity can hold."""
-        check_count("min_size", self.min_size)
+        choices.check_min_size(self.min_size, most_offered)
         if not isinstance(self.sampler, Sampler):
             raise TypeError(f"sampler: expected Uniform() or Prioritized(...), got {self.sampler!r}.")
-        if is_concrete(self.min_size) and int(self.min_size) > most_offered:
-            raise ValueError(
-                f"min_size: expected at most {most_offered}, the items that this capacity can hold, got "
-                f"{self.min_size}. The buffer could never be sampled."
-            )
 
 
 def by_env(state: BufferState, rows: PyTree) -> PyTree:

@@ -6,19 +6,20 @@ from typing import Literal
 import jax
 
 from jaxreplay.base.settings import check_choice, check_number, check_size
-from jaxreplay.base.step import Transition
-from jaxreplay.base.types import Count, Padding
+from jaxreplay.base.step import Step
+from jaxreplay.base.types import Count, Padding, PyTree
 from jaxreplay.buffers.batch import Batch
 from jaxreplay.buffers.choices import Chosen
 from jaxreplay.buffers.stream import StreamBuffer
 from jaxreplay.items.rule import Rule
 from jaxreplay.reading.runs import read_runs
+from jaxreplay.reading.stacks import Stacking
 from jaxreplay.samplers.base import Sampler
 from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.states.buffer_states import BufferState
 
 
-class SequenceBatch(Batch[Transition]):
+class SequenceBatch(Batch[Step]):
     """A [`Batch`][jaxreplay.Batch] of sequences, with two more fields.
 
     Each leaf of `data` is `[*B, length, ...]`, and is zero after the sequence's last step. With `frame_stack=k` above
@@ -78,9 +79,7 @@ class SequenceBuffer(StreamBuffer[SequenceBatch]):
     min_size: Count = 1
 
     def __post_init__(self) -> None:
-        check_size("stride", self.stride)
-        check_number("stride", self.stride, 1, 2**30)
-        check_choice("boundary", self.boundary, ("pad", "inside", "cross"))
+        check_starts(self.stride, self.boundary)
         self._check_stream("length", self.length)
 
     @property
@@ -88,5 +87,15 @@ class SequenceBuffer(StreamBuffer[SequenceBatch]):
         return Rule(self.length, self.stride, self.boundary)
 
     def _read(self, state: BufferState, chosen: Chosen) -> SequenceBatch:
-        read = read_runs(state.steps, chosen.start, self._stacking, self._rule)
-        return SequenceBatch(**vars(chosen.batch) | read._asdict())
+        return read_sequences(state, chosen, self._stacking)
+
+
+def check_starts(stride: int, boundary: str) -> None:
+    check_size("stride", stride)
+    check_number("stride", stride, 1, 2**30)
+    check_choice("boundary", boundary, ("pad", "inside", "cross"))
+
+
+def read_sequences(state: BufferState, chosen: Chosen, stacking: Stacking) -> SequenceBatch[PyTree]:
+    read = read_runs(state.timeline, chosen.start, stacking, state.items.rule)
+    return SequenceBatch(**vars(chosen.batch) | read._asdict())

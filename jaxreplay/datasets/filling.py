@@ -9,6 +9,7 @@ from jaxreplay.base.settings import check_choice, env_shape
 from jaxreplay.base.step import Transition
 from jaxreplay.base.types import ArrayLike, HostArray, PyTree
 from jaxreplay.base.validation import check_range, validate_array
+from jaxreplay.buffers.item import ItemBuffer
 from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.stream import StreamBuffer
 from jaxreplay.datasets.libraries import require
@@ -79,8 +80,8 @@ def fill(
         >>> buffer.history(fill(buffer, steps)).data.obs.T.tolist()
         [[1, 2, 3], [11, 12, 0]]
     """
-    if not isinstance(buffer, Buffer):
-        raise TypeError(f"buffer: expected an ItemBuffer or a stream buffer, got {type(buffer).__name__}.")
+    if not isinstance(buffer, ItemBuffer | StreamBuffer):
+        raise TypeError(f"buffer: expected an ItemBuffer or a buffer of Transitions, got {type(buffer).__name__}.")
     steps = check_steps(steps)
     shape = steps.terminated.shape
     given = None if priorities is None else np.asarray(validate_array("priorities", priorities, shape, np.float32))
@@ -129,7 +130,7 @@ def steps_of(buffer: StreamBuffer, state: BufferState) -> Transition:
     """
     if not isinstance(buffer, StreamBuffer):
         raise TypeError(
-            f"buffer: expected a stream buffer, got {type(buffer).__name__}, which has no episodes. Use its get_all."
+            f"buffer: expected a buffer of Transitions, got {type(buffer).__name__}. Use its get_all or history."
         )
     stored, spec = StoredSteps(buffer, state), state.store.spec()
     for name, leaf in named_leaves("state", spec):

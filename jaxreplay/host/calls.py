@@ -70,8 +70,8 @@ def draw_options(beta: Scalar | None, recent: Count | None) -> PyTree:
     return [value if value is None or isinstance(value, jax.Array) else dtype(value) for value, dtype in pairs]
 
 
-def take(n: int) -> Call:
-    return Call(_take, (n,), writes=True)
+def take(n: int, partial: bool) -> Call:
+    return Call(_take, (n, partial), writes=True)
 
 
 def ask(method: str) -> Call:
@@ -95,13 +95,13 @@ def _draw(
         batch = buffer.sample(state, used, shape, beta=beta, replace=replace, recent=recent)
     enough = batch.valid.all()
     # A mass is at least `epsilon ** alpha`, and one that is positive never rounds to 0.
-    has_mass = getattr(state.sampler, "epsilon", 1) > 0
+    has_mass = getattr(getattr(state, "sampler", None), "epsilon", 1) > 0
     spare = jnp.where(has_mass, state.count_items() - jnp.asarray(buffer.min_size, jnp.int32), 0)
     return key.replace(data=jnp.where(enough, following.data, key.data)), batch, jnp.where(enough, spare, -1)
 
 
-def _take(state: QueueState, n: int) -> PyTree:
-    return take_oldest(state, n=n)
+def _take(state: QueueState, n: int, partial: bool) -> PyTree:
+    return take_oldest(state, n=n, partial=partial)
 
 
 def _ask(state: State, flat: FlatBuffer, method: str) -> PyTree:

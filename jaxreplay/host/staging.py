@@ -30,7 +30,7 @@ class Packing(NamedTuple):
 
     @classmethod
     def of(cls, state: State) -> "Packing":
-        spec = Static.of((state.store.spec(), jax.ShapeDtypeStruct((), bool), jax.ShapeDtypeStruct((), np.float32)))
+        spec = Static.of((state.row_spec(), *(jax.ShapeDtypeStruct((), dtype) for dtype in (bool, np.float32))))
         envs = state.store.ring.num_envs
         return cls(spec, envs, tuple(envs * leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(spec.tree())))
 

@@ -15,8 +15,12 @@ from jaxreplay.base.types import Data
 from jaxreplay.buffers.batch import Batch
 from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.queue import Queue
+from jaxreplay.buffers.ranked import RankedBuffer
+from jaxreplay.buffers.reservoir import Reservoir
 from jaxreplay.buffers.rollout import RolloutBuffer
+from jaxreplay.buffers.sequence import SequenceBatch
 from jaxreplay.buffers.stream import StreamBuffer
+from jaxreplay.buffers.trajectory import TrajectoryBuffer
 from jaxreplay.checkpoint import directory, file_format, loading, saving
 from jaxreplay.host import device_names
 from jaxreplay.host.core import Core, in_turn
@@ -26,6 +30,8 @@ from jaxreplay.storage.bits import is_key
 
 BatchT = TypeVar("BatchT", bound=Batch, covariant=True, default=Batch[Data])
 StreamBatch = TypeVar("StreamBatch", bound=Batch)
+
+AnyKind = Buffer | RolloutBuffer | Queue | Reservoir | RankedBuffer
 
 _REMADE = "_lock", "_placement", "_routers", "_in_place", "_settings"  # a copy makes its own
 _DEVICES = "_device", "_batch_device"
@@ -38,8 +44,9 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
     a method that writes returns None. A call raises whatever the buffer's would on a concrete state, and then has
     changed nothing. It is not for use under `jit`, where a call other than `save` raises `TypeError`.
 
-    You need not call `init`: the first `add` or `extend` allocates the state for data like its own. For an `ItemBuffer`
-    or a `Queue`, that first `add` is taken as one entry, and that first `extend` as many along one axis.
+    You need not call `init`: the first `add` or `extend` allocates the state for data like its own. For an
+    `ItemBuffer`, a `Queue` or a `Reservoir`, that first `add` is taken as one entry, and that first `extend` as many
+    along one axis.
 
     Any number of threads may call it. Each call happens whole, and no two draws share a key. After any exception,
     `KeyboardInterrupt` included, the state is usable and holds that call's data wholly or not at all.
@@ -77,11 +84,16 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
     ) -> None: ...
     @overload
     def __init__(
-        self, buffer: Buffer | RolloutBuffer | Queue, *, seed: int = 0, device: Any = None, batch_device: Any = None
+        self: "Stateful[Data, SequenceBatch[Data]]",
+        buffer: TrajectoryBuffer,
+        *,
+        seed: int = 0,
+        device: Any = None,
+        batch_device: Any = None,
     ) -> None: ...
-    def __init__(
-        self, buffer: Buffer | RolloutBuffer | Queue, *, seed: int = 0, device: Any = None, batch_device: Any = None
-    ) -> None:
+    @overload
+    def __init__(self, buffer: AnyKind, *, seed: int = 0, device: Any = None, batch_device: Any = None) -> None: ...
+    def __init__(self, buffer: AnyKind, *, seed: int = 0, device: Any = None, batch_device: Any = None) -> None:
         Core.__init__(self, buffer, seed, device, batch_device)
 
     def save(self, path: PathLike) -> None:

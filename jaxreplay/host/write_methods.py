@@ -5,19 +5,24 @@
 
 from typing import Generic
 
+import numpy as np
+
 from jaxreplay.base.settings import is_tracing
 from jaxreplay.base.types import ArrayLike, PyTree
 from jaxreplay.base.validation import as_array
 from jaxreplay.buffers.any_buffer import example_in
 from jaxreplay.buffers.item import ItemBuffer
+from jaxreplay.buffers.ordered import OrderedBuffer
 from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.queue import Queue
+from jaxreplay.buffers.ranked import RankedBuffer
 from jaxreplay.buffers.rollout import RolloutBuffer
-from jaxreplay.buffers.stream import StreamBuffer
+from jaxreplay.buffers.slot_buffer import SlotBuffer
 from jaxreplay.host import calls
 from jaxreplay.host.core import BatchT, Core, in_turn
 from jaxreplay.host.in_place_state import InPlaceState, Supply
-from jaxreplay.writing import appends, rollouts, updates
+from jaxreplay.storage.store import Noted
+from jaxreplay.writing import appends, rollouts
 from jaxreplay.writing.write import NOTHING, Append, Write
 
 
@@ -27,13 +32,22 @@ class WriteMethods(Core, Generic[BatchT]):
         """Allocates an empty state in place of any other. `example` is one step without batch axes."""
         self._go_on_with(self._allocate(example), self._key.typed())
 
-    def add(self, data: PyTree, *, mask: ArrayLike | None = None, priorities: ArrayLike | None = None) -> None:
+    def add(
+        self,
+        data: PyTree,
+        *,
+        mask: ArrayLike | None = None,
+        priorities: ArrayLike | None = None,
+        done: ArrayLike | None = None,
+        scores: ArrayLike | None = None,
+    ) -> None:
         """Adds one step of each environment, as [`Buffer.add`][jaxreplay.Buffer.add] does.
 
-        If the buffer has `num_envs`, then `mask`, `priorities` and the leaves of `data` have a leading axis
-        `[num_envs]`.
+        If the buffer has `num_envs`, then every argument's leaves have a leading axis `[num_envs]`. `done` is for a
+        `TrajectoryBuffer` and `scores` for a `RankedBuffer`. A `Reservoir` gets its key from this object.
         """
         with self._lock:
+            data = self._noted(data, done, scores)
             if (
                 self._in_place is None
                 or is_tracing()
@@ -41,14 +55,24 @@ class WriteMethods(Core, Generic[BatchT]):
             ):
                 self._append(data, mask, priorities, many=False)
 
-    def extend(self, data: PyTree, *, mask: ArrayLike | None = None, priorities: ArrayLike | None = None) -> None:
+    @in_turn
+    def extend(
+        self,
+        data: PyTree,
+        *,
+        mask: ArrayLike | None = None,
+        priorities: ArrayLike | None = None,
+        done: ArrayLike | None = None,
+        scores: ArrayLike | None = None,
+    ) -> None:
         """Adds `T` steps of each environment, as [`Buffer.extend`][jaxreplay.Buffer.extend] does.
 
-        `mask`, `priorities` and the leaves of `data` have the leading axes `[T]` or `[T, num_envs]`. A few compiled
-        programs serve every `T`.
+        It takes the arguments of `add`, with the leading axes `[T]` or `[T, num_envs]`. A few compiled programs serve
+        every `T`, except that a `RankedBuffer` compiles one for each.
         """
-        self._needs(Buffer.extend)
-        self._append(data, mask, priorities, many=True)
+        if not isinstance(self._buffer, SlotBuffer):  # whose `add` takes many too
+            self._needs(Buffer.extend)
+        self._append(self._noted(data, done, scores), mask, priorities, many=True)
 
     @in_turn
     def add_at(self, data: PyTree, step: ArrayLike, env: ArrayLike | None = None) -> None:
@@ -70,9 +94,16 @@ class WriteMethods(Core, Generic[BatchT]):
         `ids` and `priorities` have one shape, `[*B]`.
         """
         self._needs(Buffer.update_priorities)
-        in_place = self._allocated()
-        if (write := updates.update_priorities(in_place.like, ids, priorities)) is not NOTHING:
-            self._write(in_place, write)
+        self._update(ids, priorities)
+
+    @in_turn
+    def update_scores(self, ids: ArrayLike, scores: ArrayLike) -> None:
+        """Sets scores, as [`RankedBuffer.update_scores`][jaxreplay.RankedBuffer.update_scores] does.
+
+        `ids` and `scores` have one shape, `[*B]`.
+        """
+        self._needs(RankedBuffer.update_scores)
+        self._update(ids, scores)
 
     @in_turn
     def overwrite(
@@ -88,8 +119,8 @@ class WriteMethods(Core, Generic[BatchT]):
     ) -> None:
         """Replaces stored data at the `ids` `[*B]`, with new values whose leaves start with `[*B]`.
 
-        An `ItemBuffer` takes `data`, as in [`ItemBuffer.overwrite`][jaxreplay.ItemBuffer.overwrite]. A buffer of
-        `Transition`s takes the four arguments after it, as in
+        An `ItemBuffer` takes `data`, as in [`ItemBuffer.overwrite`][jaxreplay.ItemBuffer.overwrite], and a
+        `TrajectoryBuffer` also `offsets`. A buffer of `Transition`s takes the four arguments after `data`, as in
         [`TransitionBuffer.overwrite`][jaxreplay.TransitionBuffer.overwrite].
         """
         self._needs(ItemBuffer.overwrite)
@@ -107,7 +138,7 @@ class WriteMethods(Core, Generic[BatchT]):
         `mask` is `[num_envs]` or None for all, as in
         [`TransitionBuffer.end_episodes`][jaxreplay.TransitionBuffer.end_episodes].
         """
-        self._needs(StreamBuffer.end_episodes)
+        self._needs(OrderedBuffer.end_episodes)
         write = appends.end_episodes(self._buffer._env_shape, mask)
         if self._in_place is not None:
             self._write(self._in_place, write)
@@ -120,14 +151,31 @@ class WriteMethods(Core, Generic[BatchT]):
             self._write(self._in_place, self._buffer._prepare_clear())
 
     @in_turn
-    def take(self, n: int) -> BatchT:
+    def take(self, n: int, *, partial: bool = False) -> BatchT:
         """Removes a queue's oldest `n` entries, as [`Queue.take`][jaxreplay.Queue.take] does.
 
         It returns only the batch, whose leaves start with the axis `[n]`.
         """
         self._needs(Queue.take)
-        self._buffer._check_take(self._allocated().state(), n)
-        return self._placement.batch(self._allocated().run(calls.take(int(n))))
+        self._buffer._check_take(self._allocated().state(), n, partial)
+        return self._placement.batch(self._allocated().run(calls.take(int(n), bool(partial))))
+
+    def _noted(self, data: PyTree, done: ArrayLike | None, scores: ArrayLike | None) -> PyTree:
+        """The data together with the one further argument that this buffer's `add` takes, if there is one."""
+        if (wanted := self._buffer._note) is None and done is None and scores is None:
+            return data
+        given = {"done": done, "scores": scores}
+        for name, value in given.items():
+            if value is not None and name != wanted:
+                raise TypeError(f"{name}: a {type(self._buffer).__name__} takes none.")
+        if wanted == "scores" and scores is None:
+            raise TypeError("scores: a RankedBuffer needs one for each entry.")
+        return Noted(data, np.asarray(self._key.data) if wanted == "key" else given[wanted])
+
+    def _update(self, ids: ArrayLike, priorities: ArrayLike) -> None:
+        in_place = self._allocated()
+        if (write := self._buffer._prepare_update(in_place.like, ids, priorities)) is not NOTHING:
+            self._write(in_place, write)
 
     @in_turn
     def _append(self, data: PyTree, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool) -> None:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxreplay.base.types import PyTree
 from jaxreplay.inspection.hlo import Array, Made, Program
 from jaxreplay.states.buffer_states import BufferState, State
+from jaxreplay.states.slot_states import RankedState
 
 _LARGE = 2**20  # bytes
 _MOST = 0.9  # of a leaf counts as all of it, since a table has a few spare rows
@@ -42,7 +43,8 @@ def check_in_place(step: Callable[..., PyTree], *args: PyTree, donate_argnums: i
     A leaf counts as copied if the optimized program copies or transposes an array like it, or if its
     donation is dropped while the new results are large enough to hold it. For a buffer's state, other
     scratch of a leaf's size counts too: a gradient of stored data, or anything made from the whole of a
-    `BufferState`'s leaf. Elsewhere it does not, since every parameter has a gradient.
+    `BufferState`'s leaf. Elsewhere it does not, since every parameter has a gradient. A
+    `RankedBuffer`'s scores and ages are left out, since its calls reorder them.
 
     Nothing runs and nothing is donated, and the arguments may be abstract. The answer holds for the
     arguments' device and this version of JAX.
@@ -107,8 +109,8 @@ def _large_leaves(args: Sequence[PyTree], donated: Sequence[int]) -> Iterator[_L
         if path[0].idx not in donated or not hasattr(leaf, "dtype"):
             continue
         (array, nbytes), owner = _as_xla_has_it(leaf), owners[index]
-        if nbytes >= _LARGE:
-            stored = isinstance(owner, State) and jax.tree_util.GetAttrKey("store") in path
+        stored = isinstance(owner, State) and jax.tree_util.GetAttrKey("store") in path
+        if nbytes >= _LARGE and (stored or not isinstance(owner, RankedState)):
             name = f"args{jax.tree_util.keystr(path)}: {leaf.dtype}{list(leaf.shape)}"
             is_data = stored and jnp.issubdtype(leaf.dtype, jnp.inexact)
             ring = owner.store.ring if isinstance(owner, BufferState) else None

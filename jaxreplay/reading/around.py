@@ -13,7 +13,7 @@ from jaxreplay.base.custom_rules import unchecked
 from jaxreplay.base.loops import count_leading, varying_like
 from jaxreplay.base.node import Node
 from jaxreplay.storage.ring import Place, Ring, along_last_axis
-from jaxreplay.storage.steps import Mark, Steps
+from jaxreplay.storage.timeline import Mark, Timeline
 
 Search = tuple[jax.Array, jax.Array, jax.Array]  # the least and the most that a count can be, and the next stride
 
@@ -34,7 +34,7 @@ class Extent(Node):
     valid: jax.Array
 
 
-def split_mark(steps: Steps, place: Place) -> Mark:
+def split_mark(steps: Timeline, place: Place) -> Mark:
     """The marks with each split as a truncation, after which positions start again."""
     mark = steps.mark(place)
     if steps.limit is None:
@@ -44,7 +44,7 @@ def split_mark(steps: Steps, place: Place) -> Mark:
     return Mark(position, mark.terminated, mark.truncated | split)
 
 
-def at_offsets(steps: Steps, start: Place, offsets: jax.Array, *, cross: bool) -> Place:
+def at_offsets(steps: Timeline, start: Place, offsets: jax.Array, *, cross: bool) -> Place:
     """The steps `offsets` after each held `start`, valid where they are held and in its episode.
 
     `offsets` may have more axes than `start`. With `cross`, the stream counts as one episode.
@@ -60,7 +60,7 @@ def at_offsets(steps: Steps, start: Place, offsets: jax.Array, *, cross: bool) -
     return place.only(split_mark(steps, later).position >= jnp.abs(offsets))
 
 
-def extent(steps: Steps, start: Place, *, cross: bool) -> Extent:
+def extent(steps: Timeline, start: Place, *, cross: bool) -> Extent:
     before, after = _held_around(steps.ring, start)
     ended = jnp.zeros_like(start.valid)
     if not cross:
@@ -70,7 +70,7 @@ def extent(steps: Steps, start: Place, *, cross: bool) -> Extent:
     return Extent(jnp.where(start.valid, before, 0), jnp.where(start.valid, after, 0), ended, start.valid)
 
 
-def until_end(steps: Steps, start: Place, length: int) -> jax.Array:
+def until_end(steps: Timeline, start: Place, length: int) -> jax.Array:
     """How many of the `length` steps from each start lead up to the first end among them, that included.
 
     The start must be an item's, so that each step up to there is held.
@@ -82,15 +82,15 @@ def until_end(steps: Steps, start: Place, length: int) -> jax.Array:
     return jnp.where(start.valid, last + 1, 0)
 
 
-def run_from(steps: Steps, start: Place, length: int, taken: jax.Array) -> Place:
+def run_from(steps: Timeline, start: Place, length: int, taken: jax.Array) -> Place:
     """`length` steps from each start along a new last axis, of which the first `taken` are valid."""
     return steps.ring.run(start, length)._replace(valid=along_last_axis(start, length) < taken[..., None])
 
 
-def _steps_after(steps: Steps, start: Place, newer: jax.Array) -> jax.Array:
+def _steps_after(steps: Timeline, start: Place, newer: jax.Array) -> jax.Array:
     """How many of the `newer` steps that follow each start are of its episode."""
     most = (steps.limit or steps.ring.capacity) - 1
-    marks = steps.replace(observations=None, action=None, reward=None, extras=None)
+    marks = steps.without_data()
     after: jax.Array = jax.lax.platform_dependent(
         marks,
         start._replace(valid=jnp.bool_(True)),
@@ -101,7 +101,7 @@ def _steps_after(steps: Steps, start: Place, newer: jax.Array) -> jax.Array:
     return after
 
 
-def _by_bisection(steps: Steps, start: Place, newer: jax.Array, *, most: int) -> jax.Array:
+def _by_bisection(steps: Timeline, start: Place, newer: jax.Array, *, most: int) -> jax.Array:
     """A fixed number of trips, for an accelerator, which would have to ask its host whether to go on."""
 
     def within(i: jax.Array) -> jax.Array:
@@ -110,7 +110,7 @@ def _by_bisection(steps: Steps, start: Place, newer: jax.Array, *, most: int) ->
     return count_leading(within, most, newer, (steps, start))
 
 
-def _by_galloping(steps: Steps, start: Place, newer: jax.Array) -> jax.Array:
+def _by_galloping(steps: Timeline, start: Place, newer: jax.Array) -> jax.Array:
     """A search for a CPU, which takes few trips at any capacity.
 
     Each trip probes ahead by a stride that grows fourfold, but by no more than half of the range that is left. It then
@@ -131,7 +131,7 @@ def _by_galloping(steps: Steps, start: Place, newer: jax.Array) -> jax.Array:
     return jax.lax.while_loop(lambda search: jnp.any(search[0] < search[1]), trip, search)[0]
 
 
-def _ends(steps: Steps, place: Place) -> jax.Array:
+def _ends(steps: Timeline, place: Place) -> jax.Array:
     mark = split_mark(steps, place)
     return mark.terminated | mark.truncated
 

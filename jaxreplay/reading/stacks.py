@@ -6,10 +6,11 @@ import chex
 import jax.numpy as jnp
 
 from jaxreplay.base.step import Transition
-from jaxreplay.base.types import Padding
+from jaxreplay.base.types import Padding, PyTree
 from jaxreplay.reading.around import split_mark
 from jaxreplay.storage.ring import Place, along_last_axis
 from jaxreplay.storage.steps import Steps
+from jaxreplay.storage.timeline import Timeline
 
 
 class Stacking(NamedTuple):
@@ -22,6 +23,11 @@ class Stacking(NamedTuple):
     def lookback(self) -> int:
         """How many steps before a held one a read needs."""
         return self.frames - 1
+
+
+def read_single(steps: Timeline, place: Place, stacking: Stacking) -> PyTree:
+    """Single steps of either kind. Only a `Transition` has frames to stack."""
+    return read_steps(steps, place, stacking) if isinstance(steps, Steps) else steps.read(place)
 
 
 def read_steps(steps: Steps, first: Place, stacking: Stacking, last: Place | None = None) -> Transition:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.base.long_counts import LongCount
 from jaxreplay.base.loops import repeat
 from jaxreplay.base.scatters import scatter
 from jaxreplay.base.types import Shape
@@ -19,6 +20,27 @@ def below(key: jax.Array, bound: jax.Array, shape: Shape) -> jax.Array:
     middle = high * bound
     carry = middle + _high_word(low, bound) < middle
     return (_high_word(high, bound) + carry.astype(jnp.uint32)).astype(jnp.int32)
+
+
+def below_long(keys: jax.Array, bounds: LongCount) -> jax.Array:
+    """For each of `[N]` bounds, a draw below it as in `below`. It is exact up to 2^30, and is 2^30 if it is larger.
+
+    `keys` is `[N, 2]` words. Each bound is folded into its key, so draws below different bounds are independent.
+    """
+
+    def bits(key: jax.Array, bound: LongCount) -> jax.Array:
+        # With `high` inverted, no key arises that a `split` or `fold_in` of the same key is likely to give the user.
+        key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), ~bound.high)
+        return jax.random.key_data(jax.random.fold_in(key, bound.low))
+
+    (high, low), most = jnp.unstack(jax.vmap(bits)(keys, bounds), axis=1), np.uint32(2**30)
+    # The upper 64 bits of a product of 64 by 64, from the four products of their halves.
+    first = high * bounds.low + _high_word(low, bounds.low)
+    second = first + low * bounds.high
+    carries = (first < high * bounds.low).astype(jnp.uint32) + (second < first).astype(jnp.uint32)
+    top = jnp.where(_high_word(high, bounds.high) > 0, most, high * bounds.high)
+    parts = (jnp.minimum(part, most) for part in (top, _high_word(high, bounds.low), _high_word(low, bounds.high)))
+    return jnp.minimum(sum(parts, carries), most).astype(jnp.int32)
 
 
 def geometric(key: jax.Array, ratio: jax.Array, most: jax.Array, *, clip: bool) -> jax.Array:

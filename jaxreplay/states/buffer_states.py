@@ -17,6 +17,7 @@ from jaxreplay.storage.entries import Entries
 from jaxreplay.storage.ring import Place, Ring
 from jaxreplay.storage.steps import Steps
 from jaxreplay.storage.store import RingStore, Store
+from jaxreplay.storage.timeline import Timeline
 
 FixedSettings = tuple[tuple[str, Any], ...]  # the buffer's name, then each setting that a state depends on
 
@@ -40,6 +41,10 @@ class State(Node, abc.ABC):
     @abc.abstractmethod
     def count_items(self) -> jax.Array:
         """How many items it holds, or how many each of a batch of states holds."""
+
+    def row_spec(self) -> PyTree:
+        """The shapes and dtypes of what an append takes for one step."""
+        return self.store.row_spec()
 
     def records(self) -> dict[str, PyTree]:
         """All but the user's data, by name and in logical order: a few bytes a step."""
@@ -79,13 +84,23 @@ class BufferState(Generic[Data], State):
 
     @property
     def steps(self) -> Steps:
-        """The store of a stream buffer."""
+        """The store of a buffer of `Transition`s."""
         assert isinstance(self.store, Steps)
+        return self.store
+
+    @property
+    def timeline(self) -> Timeline:
+        """The store of any buffer that keeps steps in order."""
+        assert isinstance(self.store, Timeline)
         return self.store
 
     @property
     def offered(self) -> Ring:
         return self.items.ring(self.store.ring)
+
+    def drawable(self, ring: Ring) -> jax.Array:
+        """How many of these items a draw chooses among."""
+        return self.sampler.drawable(ring)
 
     def first_steps(self, ids: jax.Array) -> Place:
         """Where the items that `ids` name start, valid as far as they are on offer."""

@@ -5,8 +5,6 @@ from typing import ClassVar, Self
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.node import static
-from jaxreplay.base.step import check_step_axes
 from jaxreplay.base.types import ArrayLike, PyTree, Shape
 from jaxreplay.base.validation import leading_shape, validate, validate_mask
 from jaxreplay.storage.layout import Layout
@@ -16,26 +14,23 @@ from jaxreplay.storage.table import OrderedTable, Table
 
 
 class Entries(RingStore):
-    """Without time, a write may have any leading axes. With time, it has those of `add` or `extend` on a stream."""
+    """It has one environment, so a write may have any leading axes."""
 
     ring: Ring
     table: Table
-    has_time: bool = static(default=False)  # pickles of earlier releases lack it
 
     room_per_step: ClassVar[int] = 1
 
     @classmethod
-    def empty(cls, ring: Ring, spec: PyTree, layout: Layout, *, has_time: bool) -> Self:
-        assert has_time or ring.num_envs == 1, "Leading axes of any shape cannot say which environment a row is from."
-        return cls(ring, Table.empty(ring, spec, layout), has_time)
+    def empty(cls, capacity: int, spec: PyTree, layout: Layout) -> Self:
+        ring = Ring.empty(1, capacity)
+        return cls(ring, Table.empty(ring, spec, layout))
 
     def spec(self) -> PyTree:
         return self.table.spec()
 
     def validate(self, data: PyTree, mask: ArrayLike | None, envs: Shape, many: bool) -> tuple[PyTree, jax.Array]:
         leading = leading_shape("data", data, self.spec())
-        if self.has_time:
-            check_step_axes("data", leading, envs, many)
         return validate("data", data, self.spec(), leading), validate_mask(mask, leading)
 
     def write(self, data: PyTree, mask: jax.Array) -> tuple[Self, jax.Array]:
@@ -50,9 +45,6 @@ class Entries(RingStore):
 
     def is_full(self) -> jax.Array:
         return jnp.all(self.ring.count == self.ring.capacity)
-
-    def episode_marks(self) -> None:
-        return None
 
     def clear(self) -> Self:
         return self.replace(ring=self.ring.keeping(0))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.base.node import Node, static
-from jaxreplay.base.numerics import running_count
+from jaxreplay.base.numerics import first_of_equals, running_count
 
 MOST_SLOTS = 2**30
 NO_ID = np.uint32(2**32 - 1)
@@ -33,6 +33,11 @@ class Place(NamedTuple):
 
     def only(self, keep: jax.Array) -> "Place":
         return self._replace(valid=self.valid & keep)
+
+    def last_of_equals(self, slot: jax.Array) -> "Place":
+        """Of places with one slot only the last stays valid. A GPU would write them in any order, and mix rows."""
+        slots = jnp.where(self.valid, slot, -1)
+        return self.only(first_of_equals(slots.ravel()[::-1])[::-1].reshape(slots.shape)) if slots.size > 1 else self
 
     def widened(self, axes: int = 1) -> "Place":
         """With trailing axes of size 1, to broadcast against offsets."""

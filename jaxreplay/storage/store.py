@@ -11,6 +11,13 @@ from jaxreplay.storage.ring import Place, Ring
 from jaxreplay.storage.table import OrderedTable, Table
 
 
+class Noted(NamedTuple):
+    """The user's data, and one more array that a write needs for each of its rows, such as `done`."""
+
+    data: PyTree
+    note: PyTree
+
+
 class Store(Node, abc.ABC):
     """What printing, checkpoints and `Stateful` need of any store. Each also has a `ring`, which orders its rows."""
 
@@ -22,6 +29,10 @@ class Store(Node, abc.ABC):
     @abc.abstractmethod
     def spec(self) -> PyTree:
         """The shapes and dtypes of one step of one environment."""
+
+    def row_spec(self) -> PyTree:
+        """The same for what a write takes, which may be `Noted`."""
+        return self.spec()
 
     @abc.abstractmethod
     def clear(self) -> Self:
@@ -44,27 +55,10 @@ class Store(Node, abc.ABC):
         """The inverse of `data`."""
 
 
-class EpisodeMarks(NamedTuple):
-    """Where the stored steps stand in their episodes. The oldest step of each environment comes first."""
-
-    position: jax.Array  # [capacity, E], how many steps of its episode came before each
-    terminated: jax.Array  # [capacity, E]
-    truncated: jax.Array  # [capacity, E]
-    next_position: jax.Array  # [E], the position of the step that each environment will take next
-
-
 class RingStore(Store):
-    """The store of a buffer that samples. It appends each environment's steps to a ring, and the oldest make room.
+    """The store of a buffer that samples. It appends each environment's steps to a ring, and the oldest make room."""
 
-    It answers three separate questions: `ring.num_envs` says how many environments it has, `has_time` whether their
-    rows follow each other in time, and `episode_marks` where episodes end, if it knows.
-    """
-
-    if TYPE_CHECKING:  # each is a field of some stores and a constant or property of others
-
-        @property
-        def has_time(self) -> bool:
-            """Whether an environment's rows are consecutive steps, which must stay together and in order."""
+    if TYPE_CHECKING:  # it is a constant of some stores and a property of others
 
         @property
         def room_per_step(self) -> int:
@@ -93,7 +87,3 @@ class RingStore(Store):
     @abc.abstractmethod
     def is_full(self) -> jax.Array:
         """Whether the next step of every environment may evict one."""
-
-    @abc.abstractmethod
-    def episode_marks(self) -> EpisodeMarks | None:
-        """None if the store knows no episodes."""

@@ -71,9 +71,9 @@ class Table(Node):
 
         return self.replace(columns=jax.tree.map(put, values, self.columns, self.spec(), is_leaf=lambda x: x is None))
 
-    def add(self, place: Place, values: jax.Array) -> Self:
-        """Adds to distinct places of a table of one number a row. Unlike a read and a write, it is always in place."""
-        return self.replace(columns=scatter(self.columns, self.line(place), values, how="add", unique=True))
+    def add(self, place: Place, values: jax.Array, *, distinct: bool = True) -> Self:
+        """Adds to places of a table of one number a row. Unlike a read and a write, it is always in place."""
+        return self.replace(columns=scatter(self.columns, self.line(place), values, how="add", unique=distinct))
 
     def read(self, place: Place) -> PyTree:
         line = jnp.where(place.valid, self._index(place), self._zero_line).astype(jnp.uint32)

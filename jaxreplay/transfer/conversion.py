@@ -11,8 +11,10 @@ from jaxreplay.base.loops import over_batch
 from jaxreplay.base.settings import Static, check_size, compiled
 from jaxreplay.base.types import Data, HostArray, PyTree, Shape
 from jaxreplay.base.warn import warn
+from jaxreplay.buffers.ordered import OrderedBuffer
 from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.stream import StreamBuffer
+from jaxreplay.buffers.trajectory import TrajectoryBuffer
 from jaxreplay.items.rule import Rule
 from jaxreplay.samplers.priorities import Priorities
 from jaxreplay.states.buffer_states import BufferState
@@ -31,7 +33,9 @@ def convert(
     stays with the step at which its item starts, and ids do not carry over.
 
     With the same `num_envs` and number of states, each environment keeps its own steps and unfinished episodes go on.
-    Otherwise those end truncated, and whole episodes are shared evenly among the environments.
+    Otherwise those end truncated, and whole episodes are shared evenly among the environments. A
+    `TrajectoryBuffer` with `boundary="cross"` could not show where they were joined, so there each environment keeps
+    its own steps, and further ones start empty.
 
     Call it outside `jit`. `state` stays as it is, and beside the two states only a small chunk of data exists at a
     time.
@@ -44,7 +48,7 @@ def convert(
         state: A state of `source`. It may be a batch of states along leading axes, as from `vmap`, which are merged.
         source: The buffer that made it.
         target: The buffer to go on with. A buffer of `Transition`s converts to any other with the same `frame_stack`,
-            and an `ItemBuffer` to another `ItemBuffer`.
+            and an `ItemBuffer` or a `TrajectoryBuffer` to another of its kind.
         num_shards: If given, the steps are shared among this many states, which you can then spread over devices.
 
     Returns:
@@ -52,7 +56,8 @@ def convert(
             `[num_shards]` as well.
 
     Raises:
-        ValueError: If an episode is longer than the `max_length` of `target`, and `source` had not split it.
+        ValueError: If an episode is longer than the `max_length` of `target`, and `source` had not split it; or if
+            `target` is a `TrajectoryBuffer` with `boundary="cross"` and fewer environments.
 
     Warns:
         UserWarning: If steps are left out though the capacity would hold them all. With more environments, an episode
@@ -90,9 +95,8 @@ def _converted(stored: StoredSteps, source: Buffer, target: Buffer, shape: Shape
     if getattr(target.sampler, "max_over", None) == "buffer":  # or else the order of the steps would decide
         stored.priorities[np.isnan(stored.priorities)] = largest
     streams, ring = math.prod(shape) * new.store.ring.num_envs, new.store.ring
-    if not isinstance(target, StreamBuffer):
-        _refuse_time(state, new)
-        deal = _kept(stored) if streams == len(stored.counts) else _in_turn(stored, streams)
+    if not isinstance(target, OrderedBuffer):
+        deal = _kept(stored, streams) if streams == len(stored.counts) else _in_turn(stored, streams)
         return extend_in_chunks(
             new,
             deal.newest(ring.capacity),
@@ -105,12 +109,15 @@ def _converted(stored: StoredSteps, source: Buffer, target: Buffer, shape: Shape
     truncated = truncated if goes_on else truncated | (stored.is_newest & ~terminated)
     positions = _positions(stored, episodes, source._rule)
     _refuse_new_splits(positions, source._rule, target._rule)
-    deal = _kept(stored) if streams == len(stored.counts) else _dealt(stored, episodes, positions, new, streams)
-    deal = deal.newest(ring.capacity)
+    if isinstance(target, TrajectoryBuffer):
+        _check_ends(stored, source._rule, target._rule, streams, ring.capacity)
+    stay = streams == len(stored.counts) or (isinstance(target, TrajectoryBuffer) and target._rule.crosses)
+    deal = (_kept(stored, streams) if stay else _dealt(stored, episodes, positions, new, streams)).newest(ring.capacity)
+    row_of = state.timeline.row_of
 
     def read(index: HostArray) -> tuple[PyTree, HostArray]:
         steps = stored.read(stored.stream[index], stored.rank[index])
-        return steps.replace(terminated=terminated[index], truncated=truncated[index]), stored.priorities[index]
+        return row_of(steps, terminated[index], truncated[index]), stored.priorities[index]
 
     return extend_in_chunks(_resumed(new, stored, positions, deal, goes_on), deal, read)
 
@@ -119,13 +126,13 @@ def _check_pair(source: Buffer, target: Buffer) -> None:
     for name, buffer in (("source", source), ("target", target)):
         if not isinstance(buffer, Buffer):
             raise TypeError(
-                f"{name}: expected an ItemBuffer or a stream buffer, got {type(buffer).__name__}. "
-                "Call convert(state, source, target)."
+                f"{name}: expected an ItemBuffer, a TrajectoryBuffer or a buffer of Transitions, got "
+                f"{type(buffer).__name__}. Call convert(state, source, target)."
             )
-    if isinstance(source, StreamBuffer) != isinstance(target, StreamBuffer):
+    if any(isinstance(source, kind) != isinstance(target, kind) for kind in (StreamBuffer, TrajectoryBuffer)):
         raise TypeError(
-            f"target: a state of {type(source).__name__} does not convert to {type(target).__name__}. Entries have "
-            "no episodes, so an ItemBuffer converts only to another, and a stream buffer to a stream buffer."
+            f"target: a state of {type(source).__name__} does not convert to {type(target).__name__}. An ItemBuffer "
+            "converts only to another, as does a TrajectoryBuffer, and a buffer of Transitions to any other such."
         )
     if (old := getattr(source, "frame_stack", 1)) != (new := getattr(target, "frame_stack", 1)):
         raise ValueError(
@@ -134,18 +141,30 @@ def _check_pair(source: Buffer, target: Buffer) -> None:
         )
 
 
-def _refuse_time(*states: BufferState) -> None:
-    """Entries are dealt out one by one, which would interleave the steps of different environments."""
-    for name, state in zip(("source", "target"), states, strict=True):
-        if state.store.has_time:
-            raise TypeError(
-                f"{name}: a {dict(state.settings)['buffer']} keeps consecutive steps but knows no episodes, so convert "
-                "cannot tell where to part them. Add the data to a new state with extend."
-            )
+def _check_ends(stored: StoredSteps, source: Rule, target: Rule, streams: int, room: int) -> None:
+    """A `TrajectoryBuffer` cannot write an end into the user's data, and knows only of those that `done` marked."""
+    if source.crosses and not target.crosses and len(stored.rank) and not stored.truncated.any():
+        warn(
+            "convert takes each environment's steps for one episode, since none was added with done=True. With "
+            f"boundary={target.boundary!r}, sequences will still run through any end that only the data shows."
+        )
+    if target.crosses and streams < len(stored.counts):
+        raise ValueError(
+            f"target: it has {streams} environments in all, and the source {len(stored.counts)}. With "
+            "boundary='cross' a sequence would run from one's steps into another's, and nothing would show where. "
+            "Keep as many environments, or give the target boundary='inside' or 'pad'."
+        )
+    excess = np.maximum(stored.counts - room, 0).sum()
+    if target.crosses and streams > len(stored.counts) and len(stored.rank) <= room * streams and excess:
+        warn(
+            f"convert left out {excess} steps, since with boundary='cross' they stay in their environments and each "
+            f"has room for {room}. The fullest has {stored.counts.max()}."
+        )
 
 
-def _kept(stored: StoredSteps) -> Deal:
-    return Deal(np.arange(len(stored.rank)), stored.counts)
+def _kept(stored: StoredSteps, streams: int) -> Deal:
+    """Each stream keeps its steps, and any further ones stay empty."""
+    return Deal(np.arange(len(stored.rank)), np.pad(stored.counts, (0, streams - len(stored.counts))))
 
 
 def _in_turn(stored: StoredSteps, streams: int) -> Deal:
@@ -231,8 +250,8 @@ def _resumed(new: BufferState, stored: StoredSteps, positions: HostArray, deal: 
     by_items = new.items.rule.crosses | (goes_on & ~taking & (stored.state.items.rule[1:] == new.items.rule[1:]))
     phase = np.where(by_items, rank - stored.first_start[stream], position) % new.items.rule.stride
     back = np.arange(-max(new.store.ring.lookback, 1), 1)[:, None]
-    frames = stored.read(*np.broadcast_arrays(stream, rank + back)).obs
-    resumed: BufferState = _resume(new, frames, position[None], phase[None].astype(np.int32))
+    earlier = stored.read(*np.broadcast_arrays(stream, rank + back))
+    resumed: BufferState = _resume(new, earlier, position[None], phase[None].astype(np.int32))
     return resumed
 
 
@@ -246,13 +265,13 @@ def _empty(target: Buffer, max_priority: jax.Array, *, spec: Static, layout: Lay
 
 
 @functools.partial(jax.jit, donate_argnums=0)
-def _resume(state: BufferState, frames: PyTree, position: HostArray, phase: HostArray) -> BufferState:
-    def resume(state: BufferState, frames: PyTree, position: jax.Array, phase: jax.Array) -> BufferState:
-        frames = frames if state.env_shape else jax.tree.map(lambda leaf: leaf[:, None], frames)
-        store = state.steps.resumed(frames, position.ravel())
+def _resume(state: BufferState, earlier: PyTree, position: HostArray, phase: HostArray) -> BufferState:
+    def resume(state: BufferState, earlier: PyTree, position: jax.Array, phase: jax.Array) -> BufferState:
+        earlier = earlier if state.env_shape else jax.tree.map(lambda leaf: leaf[:, None], earlier)
+        store = state.timeline.resumed(earlier, position.ravel())
         return state.replace(store=store, items=state.items.replace(phase=phase.ravel()))
 
     resumed: BufferState = over_batch(resume, len(state.batch_shape))(
-        state, *by_state(state, (frames, position, phase))
+        state, *by_state(state, (earlier, position, phase))
     )
     return resumed

@@ -21,6 +21,7 @@ from jaxreplay.samplers.priorities import Priorities
 from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.bits import is_key
 from jaxreplay.storage.ring import Place
+from jaxreplay.storage.timeline import Timeline
 from jaxreplay.transfer.dealing import counting_up, starts_of
 
 
@@ -172,7 +173,7 @@ def _ledger(state: BufferState, *, axes: int) -> _Ledger:
         waiting = sampler.waiting if isinstance(sampler, Priorities) else None
         return _Ledger(
             count=ring.count,
-            marks=store.episode_marks(),
+            marks=store.episode_marks() if isinstance(store, Timeline) else None,
             next_start=ring.count + -items.phase % items.rule.stride,
             starts=(offered, pending),
             priorities=(

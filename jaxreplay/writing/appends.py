@@ -64,7 +64,7 @@ def _append_chunk(state: BufferState, data: PyTree, mask: jax.Array, priorities:
 @compiled
 def _end_episodes(state: BufferState, mask: jax.Array) -> BufferState:
     ends = mask.reshape(1, -1)
-    return _with_store(state, state.steps.end_episodes(ends[0]), jnp.zeros_like(ends), ends, None)
+    return _with_store(state, state.timeline.end_episodes(ends[0]), jnp.zeros_like(ends), ends, None)
 
 
 def _with_store(

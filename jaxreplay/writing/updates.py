@@ -1,11 +1,10 @@
 """The writes to items that are held, by their ids: `update_priorities` and `overwrite`."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.base.indices import validate_ids, validate_offsets
-from jaxreplay.base.numerics import first_of_equals, widen
+from jaxreplay.base.numerics import widen
 from jaxreplay.base.settings import compiled
 from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import ArrayLike, PyTree
@@ -13,7 +12,7 @@ from jaxreplay.base.validation import as_array, validate_array, validate_mask, v
 from jaxreplay.reading.around import at_offsets
 from jaxreplay.samplers.priorities import Priorities
 from jaxreplay.states.buffer_states import BufferState
-from jaxreplay.storage.ring import Place, Ring
+from jaxreplay.storage.ring import Place
 from jaxreplay.writing.write import NOTHING, Write
 
 _ONE_EACH = "Give one for each id, or with offsets one for each step that they name."
@@ -41,13 +40,28 @@ def overwrite_steps(
     reward: ArrayLike | None,
     extras: PyTree,
 ) -> Write:
-    named, spec = validate_ids(ids), state.store.spec()
-    at = validate_offsets(np.zeros(named.shape, np.int32) if offsets is None else offsets, named.shape)
+    (named, at, mask), spec = _steps_named(ids, offsets, mask), state.store.spec()
     given = {"action": action, "reward": None if reward is None else as_array("reward", reward), "extras": extras}
     fields = {name: validate_part(name, given[name], getattr(spec, name), at.shape, _ONE_EACH) for name in given}
-    by_row = mask is not None and as_array("mask", mask).shape == named.shape
-    mask = validate_mask(mask, named.shape if by_row else at.shape)
     return Write(_overwrite_steps, gathered((named, at, fields, mask)))
+
+
+def overwrite_trajectories(
+    state: BufferState, ids: ArrayLike, offsets: range | ArrayLike | None, mask: ArrayLike | None, data: PyTree
+) -> Write:
+    named, at, mask = _steps_named(ids, offsets, mask)
+    data = validate_part("data", data, state.store.spec(), at.shape, _ONE_EACH)
+    return Write(_overwrite_steps, gathered((named, at, data, mask)))
+
+
+def _steps_named(
+    ids: ArrayLike, offsets: range | ArrayLike | None, mask: ArrayLike | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The three checked. The mask has the shape of the ids or of the offsets."""
+    named = validate_ids(ids)
+    at = validate_offsets(np.zeros(named.shape, np.int32) if offsets is None else offsets, named.shape)
+    by_row = mask is not None and as_array("mask", mask).shape == named.shape
+    return named, at, validate_mask(mask, named.shape if by_row else at.shape)
 
 
 @compiled
@@ -59,20 +73,16 @@ def _update(state: BufferState, ids: jax.Array, priorities: jax.Array) -> Buffer
 
 @compiled
 def _overwrite_entries(state: BufferState, ids: jax.Array, data: PyTree, mask: jax.Array) -> BufferState:
-    place = _last_of_equals(state.store.ring, state.first_steps(ids).only(mask))
-    return state.replace(store=state.store.overwrite(place, data))
+    return _overwritten(state, state.first_steps(ids).only(mask), data)
 
 
 @compiled
 def _overwrite_steps(
-    state: BufferState, ids: jax.Array, offsets: jax.Array, fields: dict[str, PyTree], mask: jax.Array
+    state: BufferState, ids: jax.Array, offsets: jax.Array, values: PyTree, mask: jax.Array
 ) -> BufferState:
-    place = at_offsets(state.steps, state.first_steps(ids), offsets, cross=state.items.rule.crosses)
-    place = _last_of_equals(state.steps.ring, place.only(widen(mask, offsets)))
-    return state.replace(store=state.store.overwrite(place, fields))
+    place = at_offsets(state.timeline, state.first_steps(ids), offsets, cross=state.items.rule.crosses)
+    return _overwritten(state, place.only(widen(mask, offsets)), values)
 
 
-def _last_of_equals(ring: Ring, place: Place) -> Place:
-    """Of equal places only the last stays valid. A GPU would write them in any order, and mix their rows."""
-    slots = jnp.where(place.valid, ring.slot(place), -1)
-    return place.only(first_of_equals(slots.ravel()[::-1])[::-1].reshape(slots.shape))
+def _overwritten(state: BufferState, place: Place, values: PyTree) -> BufferState:
+    return state.replace(store=state.store.overwrite(place.last_of_equals(state.store.ring.slot(place)), values))
