@@ -6,7 +6,7 @@ import json
 import numpy as np
 
 from accelerator.report import ROOT, Report, in_threads
-from tests.buffers import list_runs
+from tests.buffers import list_runs, slot_runs
 from tests.buffers.stream_run import BUFFERS, Run
 from tests.returns import model
 
@@ -15,12 +15,15 @@ STREAMS = {
     '`TransitionBuffer`: `max_over="buffer"`': "n-step-tight",
     "`SequenceBuffer`: prioritized, padded and strided": "pad-strided",
     "`SequenceBuffer`: uniform, across episodes": "cross",
+    "`TrajectoryBuffer`: prioritized, padded and strided": "trajectory-pad",
     "`EpisodeBuffer`: prioritized": "episode",
 }
 OTHERS = {
     "`ItemBuffer`: 90,001 prioritized items of uint8, bfloat16 and bool": list_runs.check_many_items,
     "`Queue`": list_runs.check_queue,
     "`RolloutBuffer`": list_runs.check_rollout,
+    "`Reservoir`": slot_runs.check_reservoir,
+    "`RankedBuffer`": slot_runs.check_ranked,
     "`Mixture`": list_runs.check_mixture,
     "`Stateful`": list_runs.check_stateful,
 }

@@ -167,7 +167,7 @@ class WriteMethods(Core, Generic[BatchT]):
         given = {"done": done, "scores": scores}
         for name, value in given.items():
             if value is not None and name != wanted:
-                raise TypeError(f"{name}: a {type(self._buffer).__name__} takes none.")
+                raise TypeError(f"{name}: this {type(self._buffer).__name__} takes none.")
         if wanted == "scores" and scores is None:
             raise TypeError("scores: a RankedBuffer needs one for each entry.")
         return Noted(data, np.asarray(self._key.data) if wanted == "key" else given[wanted])

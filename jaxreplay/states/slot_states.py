@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.long_counts import LongCount
+from jaxreplay.base.loops import varying_like
 from jaxreplay.base.types import Data, PyTree, Shape
 from jaxreplay.samplers.ranking import Ranking
 from jaxreplay.states.buffer_states import State
@@ -56,7 +57,7 @@ class RankedState(SlotState[Data]):
     ranking: Ranking
 
     def cleared(self) -> SlotState[Data]:
-        empty = jax.tree.map(jnp.full_like, self.ranking, Ranking.empty(self.store.capacity))
+        empty = varying_like(Ranking.empty(self.store.capacity), self.ranking)
         return super().cleared().replace(ranking=empty)
 
     def records(self) -> dict[str, PyTree]:

@@ -33,8 +33,7 @@ class Slots(Store):
     @property
     def ring(self) -> Ring:
         """A ring that never turns: it only gives the slots their order."""
-        # Its head comes from the count, since under `vmap` on an Explicit mesh a scatter needs mapped indices.
-        return Ring(0 * self.count, self.count, jnp.zeros_like(self.count, jnp.uint32), 1, self.capacity, 0)
+        return Ring(jnp.zeros_like(self.count), self.count, jnp.zeros_like(self.count, jnp.uint32), 1, self.capacity, 0)
 
     def at(self, slot: jax.Array) -> Place:
         """Slots below the capacity, valid where they are held."""
@@ -78,7 +77,9 @@ class Slots(Store):
 
     def with_records(self, records: dict[str, PyTree]) -> Self:
         slots = self.replace(count=records["count"])
-        return slots.replace(generations=self.generations.from_order(slots.ring, records["generations"]))
+        # Under `vmap` on an Explicit mesh, a scatter needs mapped indices if its values are mapped.
+        ring = slots.ring.replace(head=0 * slots.count)
+        return slots.replace(generations=self.generations.from_order(ring, records["generations"]))
 
     def data(self) -> dict[str, OrderedTable]:
         return {"data": OrderedTable(self.table, self.ring)}

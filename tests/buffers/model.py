@@ -20,17 +20,18 @@ class Step:
     priority: float = math.nan
     room: int = 1  # of the capacity
     split: bool = False
+    cut: bool = False  # by `end_episodes`, in a buffer that does not write it into the step
 
     @property
     def last(self):
-        return self.terminated or self.truncated
+        return self.terminated or self.truncated or self.cut
 
 
 class StreamModel:
     """An item is `(env, start, stop)`, indices into that environment's steps."""
 
     def __init__(self, buffer):
-        self.buffer = buffer
+        self.buffer, self.compact = buffer, getattr(buffer, "compact", False)
         self.envs = buffer.num_envs or 1
         self.rows = math.ceil(buffer.capacity / self.envs)
         self.steps = [[] for _ in range(self.envs)]
@@ -45,7 +46,7 @@ class StreamModel:
                 continue
             past = self.steps[env]
             shared = self.oldest[env] < len(past) and past[-1].next_obs == step.obs
-            step.room = 2 if self.buffer.compact and not shared else 1
+            step.room = 2 if self.compact and not shared else 1
             self.splits += bool(past) and past[-1].split and not past[-1].last
             past.append(step)
             if isinstance(self.buffer, jxr.EpisodeBuffer):
@@ -58,7 +59,7 @@ class StreamModel:
         default = self.max_priority()
         for past, ends in zip(self.steps, mask, strict=True):
             if ends and past and not past[-1].last:
-                past[-1].truncated = True
+                setattr(past[-1], "cut" if isinstance(self.buffer, jxr.TrajectoryBuffer) else "truncated", True)
         self.offer(default)
 
     def clear(self):
@@ -88,7 +89,7 @@ class StreamModel:
         return sum(step.room for step in self.steps[env][self.oldest[env] :])
 
     def is_full(self):
-        return all(self.used(env) + 1 + self.buffer.compact > self.rows for env in range(self.envs))
+        return all(self.used(env) + 1 + self.compact > self.rows for env in range(self.envs))
 
     def episodes(self, env):
         episodes = [[]]
@@ -102,7 +103,7 @@ class StreamModel:
         buffer, past = self.buffer, self.steps[env]
         if isinstance(buffer, jxr.TransitionBuffer):
             length, stride, boundary = buffer.n_step, 1, "pad"
-        elif isinstance(buffer, jxr.SequenceBuffer):
+        elif isinstance(buffer, jxr.SequenceBuffer | jxr.TrajectoryBuffer):
             length, stride, boundary = buffer.length, buffer.stride, buffer.boundary
         else:
             length, stride, boundary = buffer.max_length, buffer.max_length, "pad"
@@ -117,7 +118,7 @@ class StreamModel:
 
     def step(self, env, index, stacked=True):
         """A step as it reads back."""
-        step, k = self.steps[env][index], self.buffer.frame_stack
+        step, k = self.steps[env][index], getattr(self.buffer, "frame_stack", 1)
         obs, next_obs = step.obs, step.next_obs
         if stacked and k > 1:
             episode = next(episode for episode in self.episodes(env) if index in episode)
@@ -143,7 +144,7 @@ class StreamModel:
                 "lengths": len(steps),
                 "discount": 0 if steps[-1]["terminated"] else buffer.gamma ** len(steps),
             }
-        length = buffer.length if isinstance(buffer, jxr.SequenceBuffer) else buffer.max_length
+        length = buffer.max_length if isinstance(buffer, jxr.EpisodeBuffer) else buffer.length
         row = {name: [step[name] for step in steps] for name in steps[0]} | {"mask": [True] * len(steps)}
         if isinstance(buffer, jxr.EpisodeBuffer):
             row["returns"] = self.returns(rewards)

@@ -32,6 +32,8 @@ BUFFERS = {
     "inside-sparse": jxr.SequenceBuffer(9, 2, stride=3, boundary="inside"),
     "cross": jxr.SequenceBuffer(12, 3, boundary="cross", num_envs=2, frame_stack=3),
     "cross-strided": jxr.SequenceBuffer(11, 5, stride=2, boundary="cross", sampler=HISTORY),
+    "trajectory": jxr.TrajectoryBuffer(12, 3, num_envs=2),
+    "trajectory-pad": jxr.TrajectoryBuffer(13, 4, stride=2, boundary="pad", num_envs=2, sampler=HISTORY),
     "episode": jxr.EpisodeBuffer(22, 4, gamma=0.5, horizon=2, num_envs=2, frame_stack=3, sampler=HISTORY),
     "episode-compact": jxr.EpisodeBuffer(7, 3, gamma=0.9, compact=True),
     "episode-edge": jxr.EpisodeBuffer(9, 2, gamma=-0.5, frame_stack=4, frame_padding="edge", compact=True),
@@ -51,6 +53,17 @@ def near_the_wrap(state):
         )
 
     return jax.tree.map(wind, state, is_leaf=lambda node: isinstance(node, Ring))
+
+
+def done_of(buffer, data):
+    """What a buffer's `add` needs beside these `Transition`s, which a `TrajectoryBuffer` stores as any other pytree."""
+    return {"done": data.terminated | data.truncated} if isinstance(buffer, jxr.TrajectoryBuffer) else {}
+
+
+def written(buffer, **fields):
+    """The arguments with which a buffer's `overwrite` replaces these fields of its `Transition`s."""
+    nothing = jax.tree.map(lambda _: None, EXAMPLE)
+    return {"data": nothing.replace(**fields)} if isinstance(buffer, jxr.TrajectoryBuffer) else fields
 
 
 def check_row(batch, index, expected):
@@ -141,7 +154,8 @@ class Run:
             for name in ("obs", "action", "reward", "next_obs", "terminated", "truncated", "priority")
         )
         data = jxr.Transition(obs, action, reward, next_obs, terminated=terminated, truncated=truncated, extras=-action)
-        self.state = method(self.state, self.widened(data), mask=mask.reshape(time + self.shape), priorities=priorities)
+        options = {"mask": mask.reshape(time + self.shape), "priorities": priorities} | done_of(self.settings, data)
+        self.state = method(self.state, self.widened(data), **options)
 
     def some_ids(self):
         """Mostly recent ones, so that some are live, some stale and some repeated."""
@@ -152,7 +166,9 @@ class Run:
         action = np.reshape([next(self.counter) for _ in range(16)], (8, 2))
         reward, extras = action % 5, 3 * action
         fields = {"action": action, "reward": reward, "extras": self.wide(extras)}
-        self.state = self.buffer.overwrite(self.state, ids, offsets=offsets, mask=mask, **fields)
+        self.state = self.buffer.overwrite(
+            self.state, ids, offsets=offsets, mask=mask, **written(self.settings, **fields)
+        )
         for at in map(tuple, np.argwhere(mask)):
             item = self.named.get(ids[at[0]])
             self.model.overwrite(item, offsets[at], action=action[at], reward=reward[at], extras=extras[at])

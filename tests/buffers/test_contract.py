@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
+from tests.buffers.stream_run import done_of, written
 from tests.buffers.support import ITEMS, KEY, assert_same, slow_but
 
 E, T = 2, 6
@@ -18,6 +19,7 @@ KINDS = {
         10, n_step=2, num_envs=E, frame_stack=2, compact=True, **shared
     ),
     "sequence": lambda **shared: jxr.SequenceBuffer(10, 3, stride=2, num_envs=E, **shared),
+    "trajectory": lambda **shared: jxr.TrajectoryBuffer(10, 3, boundary="pad", num_envs=E, **shared),
     "episode": lambda **shared: jxr.EpisodeBuffer(10, 3, gamma=0.5, num_envs=E, **shared),
 }
 BUFFERS = {
@@ -38,13 +40,13 @@ EXAMPLE = jax.tree.map(lambda leaf: leaf[0, 0], DATA)
 STEPS = [jax.tree.map(lambda leaf, t=t: leaf[t], DATA) for t in range(T)]
 
 # Buffers know of samplers only through one interface, so each buffer runs with one, and is traced with the other.
-RUN = "item-Prioritized", "transition-Prioritized", "sequence-Uniform", "episode-Uniform"
+RUN = "item-Prioritized", "transition-Prioritized", "sequence-Uniform", "trajectory-Uniform", "episode-Uniform"
 every_buffer = pytest.mark.parametrize("buffer", [BUFFERS[name] for name in RUN], ids=RUN)
 
 
 def learn(buffer, state, step, key=KEY, mask=None):
     """One step of a training loop. Needs an item to be on offer after the add."""
-    state = buffer.add(state, step, mask=mask)
+    state = buffer.add(state, step, mask=mask, **done_of(buffer, step))
     batch = buffer.sample(state, key, 4)
     state = buffer.update_priorities(state, batch.ids, batch.data.reward.reshape(4, -1).sum(1))
     return state, batch
@@ -53,7 +55,7 @@ def learn(buffer, state, step, key=KEY, mask=None):
 def warm(buffer):
     state = buffer.init(EXAMPLE)
     for step in STEPS[:3]:
-        state = buffer.add(state, step)
+        state = buffer.add(state, step, **done_of(buffer, step))
     return state
 
 
@@ -69,6 +71,7 @@ def types(tree):
             ("item-Uniform", True),
             ("transition-Prioritized", False),
             ("sequence-Prioritized", True),
+            ("trajectory-Prioritized", False),
             ("episode-Uniform", False),
         ],
     ),
@@ -102,7 +105,7 @@ def test_the_rest_of_the_protocol_traces_to_the_same_types_and_lowers_for_accele
     buffer = BUFFERS[name]
 
     def everything(state):
-        state = buffer.extend(state, DATA, mask=TIME > 0, priorities=TIME)
+        state = buffer.extend(state, DATA, mask=TIME > 0, priorities=TIME, **done_of(buffer, DATA))
         state = jax.lax.cond(buffer.is_full(state), buffer.clear, lambda state: state, state)
         state, batch = learn(buffer, state, STEPS[0])
         reads = [
@@ -117,7 +120,7 @@ def test_the_rest_of_the_protocol_traces_to_the_same_types_and_lowers_for_accele
             reads += [buffer.sample_steps(state, KEY, (2, 3), recent=2), buffer.summary(state)]
         if not isinstance(buffer, jxr.ItemBuffer):
             state = buffer.end_episodes(state)
-            state = buffer.overwrite(state, batch.ids, offsets=range(2), action=np.ones((4, 2), int))
+            state = buffer.overwrite(state, batch.ids, offsets=range(2), **written(buffer, action=np.ones((4, 2), int)))
             reads += [buffer.history(state), buffer.extent(state, batch.ids)]
             reads += [buffer.read(state, batch.ids, range(-2, 2), pad=pad) for pad in ("zeros", "edge")]
         else:
@@ -173,7 +176,7 @@ def test_a_buffer_is_a_frozen_picklable_hashable_value(buffer):
     with pytest.raises(dataclasses.FrozenInstanceError):
         buffer.capacity = 3
     state = warm(buffer)
-    assert_same(again.add(pickle.loads(pickle.dumps(state)), STEPS[3]), buffer.add(state, STEPS[3]))
+    assert_same(learn(again, pickle.loads(pickle.dumps(state)), STEPS[3]), learn(buffer, state, STEPS[3]))
 
 
 @every_buffer

@@ -77,6 +77,15 @@ def test_extent_read_and_overwrite(name, seeds):
     assert scratch(looped(buffer, seeds), *arguments(buffer, OBS, seeds)) < SMALLEST_COPY / 8
 
 
+@pytest.mark.slow
+def test_check_in_place_lets_a_ranked_buffer_sort_its_scores_and_sees_a_copy_of_its_data():
+    buffer = jxr.RankedBuffer(2**19, staleness=0.3)
+    state, step, key = arguments(buffer, OBS)
+    jxr.check_in_place(looped(buffer), state, step, key)
+    with pytest.raises(ValueError, match=r"store\.table"):
+        jxr.check_in_place(lambda state: (buffer.add(state, EXAMPLE.replace(extras=OBS), scores=1.0), state), state)
+
+
 def test_a_recurrent_learner_refreshes_its_stored_states():
     buffer, memory = BUFFERS["sequence"], np.zeros(16, np.float32)
 

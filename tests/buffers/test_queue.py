@@ -42,6 +42,17 @@ def test_eager_calls_match_a_list():
     assert len(set(ids)) == len(ids) > 50
 
 
+def test_a_partial_take_gives_what_there_is():
+    state = QUEUE.add(QUEUE.take(QUEUE.add(QUEUE.init(0), np.arange(5)), 5)[0], np.arange(1, 6), mask=np.arange(5) < 3)
+    for n, expected in [(1, [1]), (7, [2, 3, 0, 0, 0, 0, 0]), (1, [0])]:
+        state, batch = QUEUE.take(state, n, partial=True)
+        assert batch.data.tolist() == expected
+        assert batch.valid.tolist() == batch.weights.tolist() == [number > 0 for number in expected]
+    replay = jxr.Stateful(QUEUE)
+    replay.add(4)
+    assert (replay.take(2, partial=True).data.tolist(), len(replay)) == ([4, 0], 0)
+
+
 def live(length):
     """It wraps, and drops what does not fit."""
 

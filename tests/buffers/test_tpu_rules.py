@@ -21,7 +21,7 @@ OBS = [
     for shape, dtype in zip(WIDTHS, ["float32", "bfloat16", "uint8"] * 3, strict=False)
 ]
 # The buffers that are left out have no table or write that these lack.
-NAMES = "item-prioritized", "rainbow", "sequence", "episode", "rollout", "queue"
+NAMES = "item-prioritized", "rainbow", "sequence", "episode", "rollout", "queue", "trajectory", "reservoir"
 TOUCHING_PARTS = {"gather", "scatter"}
 PASSING_ON = {"call", "case", "return", "while"}
 

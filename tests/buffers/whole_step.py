@@ -4,8 +4,10 @@ import jax
 import jax.numpy as jnp
 
 import jaxreplay as jxr
+from tests.buffers.stream_run import done_of, written
 
 ENVS, BATCH, PRIORITIZED = 4, 16, jxr.Prioritized()
+MOST_RANKED = 2**12  # the scores are sorted, which takes scratch memory of their size
 
 
 def every_buffer(capacity):
@@ -19,9 +21,12 @@ def every_buffer(capacity):
         "rainbow": jxr.TransitionBuffer(capacity, n_step=3, horizon=2, compact=True, **stacks),
         "sequence": jxr.SequenceBuffer(capacity, 4, stride=2, frame_padding="edge", **stacks),
         "cross": jxr.SequenceBuffer(capacity, 4, boundary="cross", compact=True, **envs),
+        "trajectory": jxr.TrajectoryBuffer(capacity, 4, boundary="pad", sampler=PRIORITIZED, **envs),
         "episode": jxr.EpisodeBuffer(capacity, 8, sampler=PRIORITIZED, **envs),
         "rollout": jxr.RolloutBuffer(capacity // ENVS, **envs),
         "queue": jxr.Queue(capacity),
+        "reservoir": jxr.Reservoir(capacity),
+        "ranked": jxr.RankedBuffer(min(capacity, MOST_RANKED), staleness=0.3),
         "mixture": jxr.Mixture([jxr.TransitionBuffer(capacity, n_step=n, sampler=PRIORITIZED) for n in (1, 2)], [1, 3]),
     }
 
@@ -44,7 +49,16 @@ def whole_step(buffer, state, step, key):
         state = state[0], buffer.buffers[1].add(state[1], step)
         drawn = buffer.sample(state, key, (2, BATCH))
         return buffer.update_priorities(state, drawn.ids, drawn.data.reward), drawn
-    state = buffer.add(state, step)
+    if isinstance(buffer, jxr.Reservoir):
+        state = buffer.add(state, step, key=key)
+        drawn = buffer.sample(state, key, BATCH)
+        return buffer.add(state, drawn.data, key=key), buffer.size(state)
+    if isinstance(buffer, jxr.RankedBuffer):
+        state = buffer.add(state, step, scores=step.reward)
+        drawn = buffer.sample(state, key, BATCH)
+        state = buffer.update_scores(state, drawn.ids, drawn.data.reward)
+        return buffer.add(state, drawn.data, scores=drawn.priorities), buffer.size(state)
+    state = buffer.add(state, step, **done_of(buffer, step))
     if isinstance(buffer, jxr.Queue):
         state, taken = buffer.take(state, 2)
         return buffer.add(state, step), taken
@@ -59,14 +73,14 @@ def whole_step(buffer, state, step, key):
     drawn = (buffer.sample_steps if isinstance(buffer, jxr.EpisodeBuffer) else buffer.sample)(state, key, BATCH)
     extras = jax.tree.map(lambda leaf: jnp.ones((BATCH, *leaf.shape), leaf.dtype), state.store.spec().extras)
     last = buffer.extent(state, drawn.ids).after
-    state = buffer.overwrite(state, drawn.ids, offsets=last, reward=drawn.weights, extras=extras)
+    state = buffer.overwrite(state, drawn.ids, offsets=last, **written(buffer, reward=drawn.weights, extras=extras))
     batch, window = buffer.get(state, drawn.ids), buffer.read(state, drawn.ids, range(-1, 1), pad="edge")
     goals = None
-    if getattr(buffer, "boundary", None) != "cross":
+    if hasattr(buffer, "sample_goals") and getattr(buffer, "boundary", None) != "cross":
         goals = buffer.sample_goals(state, key, drawn.ids, discount=0.9).obs
         if isinstance(buffer, jxr.TransitionBuffer):
             batch = buffer.relabel(state, batch, lambda step, goal: step.replace(obs=goal), goals, where=last > 1)
-    state = buffer.overwrite(state, drawn.ids, offsets=range(-1, 1), action=window.data.action + 1)
+    state = buffer.overwrite(state, drawn.ids, offsets=range(-1, 1), **written(buffer, action=window.data.action + 1))
     state = buffer.update_priorities(state, drawn.ids, window.data.reward[:, 0])
     return state, (batch.data.replace(action=None), window, goals)
 
