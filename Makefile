@@ -103,6 +103,7 @@ test-wheel: $(UV)
 
 # Without ARGS it also counts the H100's kernels, on Linux, where that compiler installs.
 bench: .venv/examples.stamp .venv/bench.stamp $(WITH_CUDA)
+	$(UV) pip install -q --python $(BIN)/python jaxued
 	$(BIN)/python -m benchmarks $(ARGS)
 	$(if $(ARGS),,$(if $(filter Linux,$(shell uname)),$(MAKE) bench-kernels))
 
@@ -110,7 +111,7 @@ bench: .venv/examples.stamp .venv/bench.stamp $(WITH_CUDA)
 bench-newest: $(UV)
 	$(UV) venv -q --allow-existing --python '$(NEWEST_PYTHON)' .venv-bench
 	$(UV) pip install -q --upgrade --python .venv-bench -e '.[bench$(CUDA:%=,%)]' seaborn
-	$(UV) pip install -q --python .venv-bench --no-deps 'gymnax>=1.1'
+	$(UV) pip install -q --python .venv-bench --no-deps 'gymnax>=1.1' jaxued
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 $(UV):

@@ -6,7 +6,7 @@ import platform
 
 import jax
 
-from benchmarks import agent, composed, filling, loops, memory, replay, returns, scaling
+from benchmarks import agent, composed, eviction, filling, loops, memory, replay, returns, scaling
 
 SECTIONS = [
     replay.workloads,
@@ -15,6 +15,8 @@ SECTIONS = [
     replay.options,
     composed.goals,
     composed.queue_and_mixture,
+    eviction.reservoir,
+    eviction.level_replay,
     replay.writes,
     loops.python_loop,
     loops.prefetch,

@@ -56,7 +56,7 @@ def flashbax_step(w: Workload, *, keep_next_obs: bool, learner=learn):
 
 def flashbax_layouts(w: Workload) -> dict:
     """By name, a function that gives `flashbax_step` for each layout that stores no more than ours does."""
-    keeps = {"successor": False} | ({} if w.compact else {"pairs": True})
+    keeps = {"successor": False} | ({} if w.compact or w.any_pytree else {"pairs": True})
     return {name: functools.partial(flashbax_step, w, keep_next_obs=keep) for name, keep in keeps.items()}
 
 

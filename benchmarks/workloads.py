@@ -25,6 +25,7 @@ class Workload:
     stack: int = 1
     compact: bool = False
     length: int | None = None  # of sequences
+    any_pytree: bool = False  # a `TrajectoryBuffer` of steps without `next_obs`, which is the following step's `obs`
     peer_device: str | None = None  # that flashbax is told it runs on; by default the real one
 
     @property
@@ -41,6 +42,8 @@ WORKLOADS = {
     "Rainbow, compact": Workload(True, (84, 84), "uint8", 2**16, envs=8, batch=32, n_step=3, stack=4, compact=True),
     "sequences, uniform": Workload(length=64, batch=32),
     "sequences, prioritized": Workload(prioritized=True, length=64, batch=32),
+    "trajectories, uniform": Workload(length=64, batch=32, any_pytree=True),
+    "trajectories, prioritized": Workload(prioritized=True, length=64, batch=32, any_pytree=True),
 }
 QUEUE = Workload(envs=256)  # a step adds as many entries as it takes
 
@@ -67,6 +70,8 @@ def fill(extend, state, w: Workload):
 
 def make_buffer(w: Workload, **sampler_settings) -> jxr.Buffer:
     sampler = jxr.Prioritized(ALPHA, BETA, EPSILON, **sampler_settings) if w.prioritized else jxr.Uniform()
+    if w.any_pytree:
+        return jxr.TrajectoryBuffer(w.capacity, w.length + 1, num_envs=w.envs, sampler=sampler)
     shared = {"num_envs": w.envs, "frame_stack": w.stack, "compact": w.compact, "sampler": sampler}
     if w.length:
         return jxr.SequenceBuffer(w.capacity, w.length, boundary="cross", **shared)
@@ -82,14 +87,20 @@ def ours(w: Workload, buffer=None, sample=None, learner=learn):
     buffer = buffer or make_buffer(w)
     sample = sample or (lambda state, key: buffer.sample(state, key, w.batch))
 
-    def step(carry, inputs):
-        state = buffer.add(carry[0], inputs[0])
-        batch = sample(state, inputs[1])
-        importance = batch.weights if w.prioritized else 1.0
-        weights, errors = learner(carry[1], batch.data.obs, batch.data.reward, batch.data.next_obs, importance)
-        return (buffer.update_priorities(state, batch.ids, errors), weights), batch
+    def stored(steps):
+        return steps.replace(next_obs=None) if w.any_pytree else steps
 
-    return step, (fill(buffer.extend, buffer.init(example(w)), w), initial_weights())
+    def step(carry, inputs):
+        state = buffer.add(carry[0], stored(inputs[0]))
+        batch = sample(state, inputs[1])
+        data, importance = batch.data, batch.weights if w.prioritized else 1.0
+        if w.any_pytree:
+            data = jax.tree.map(lambda leaf: leaf[:, :-1], data).replace(next_obs=data.obs[:, 1:])
+        weights, errors = learner(carry[1], data.obs, data.reward, data.next_obs, importance)
+        return (buffer.update_priorities(state, batch.ids, errors), weights), batch.replace(data=data)
+
+    state = fill(lambda state, steps: buffer.extend(state, stored(steps)), buffer.init(stored(example(w))), w)
+    return step, (state, initial_weights())
 
 
 def our_queue(w: Workload = QUEUE):
