@@ -23,6 +23,8 @@ BUFFERS = {
     "episode": jxr.EpisodeBuffer(10, 3, gamma=0.5, num_envs=2, sampler=jxr.Prioritized()),
     "queue": jxr.Queue(3),
     "rollout": jxr.RolloutBuffer(2, num_envs=2),
+    "reservoir": jxr.Reservoir(3),
+    "ranked": jxr.RankedBuffer(3, staleness=0.5),
 }
 
 
@@ -34,6 +36,13 @@ def use(buffer, state):
     if isinstance(buffer, jxr.Queue):
         return buffer.take(buffer.add(state, STEPS[0], mask=[0, 1]), 1)
     empty = buffer.get_all(state)
+    if isinstance(buffer, jxr.Reservoir):
+        state = buffer.add(state, DATA, key=KEY, mask=TIME != 1)
+        return empty, buffer.sample(state, KEY, 2), buffer.get(state, empty.ids)
+    if isinstance(buffer, jxr.RankedBuffer):
+        state = buffer.add(state, DATA, scores=TIME % 5, mask=TIME != 1)
+        batch = buffer.sample(state, KEY, 3)
+        return empty, batch, buffer.get(buffer.update_scores(state, batch.ids, -batch.priorities), batch.ids)
     state = buffer.extend(state, DATA, mask=TIME != 1, priorities=TIME)
     state, batch = learn(buffer, state, STEPS[0])
     ids = jnp.concatenate([batch.ids, empty.ids.ravel()[:1]])
@@ -90,6 +99,7 @@ every_tool = pytest.mark.parametrize("tool", [op_by_op, checked])
     [
         *((name, tool) for name in ("queue", "rollout") for tool in (op_by_op, checked)),
         *slow_but([], [("rainbow", op_by_op), ("episode", op_by_op), ("item", checked), ("episode", checked)]),
+        *slow_but([], [(name, tool) for name in ("reservoir", "ranked") for tool in (op_by_op, checked)]),
     ],
 )
 def test_buffers(name, tool):

@@ -238,3 +238,10 @@ def test_the_legend_stays_on_a_figure_of_the_callers(layout):
     plot.fill(ITEMS, holding([1.0]), ax=ax)
     figure.draw_without_rendering()
     assert all(figure.bbox.contains(*corner) for corner in ax.get_legend().get_window_extent().corners())
+
+
+@pytest.mark.parametrize("buffer", [jxr.TrajectoryBuffer(8, 3), jxr.RankedBuffer(8)], ids=["trajectory", "ranked"])
+def test_fill_counts_the_steps_or_entries_of_any_pytree(buffer, ax):
+    numbers, state = np.arange(5), buffer.init(0)
+    state = buffer.extend(state, numbers) if hasattr(buffer, "extend") else buffer.add(state, numbers, scores=numbers)
+    assert [text.get_text() for text in plot.fill(buffer, state, ax=ax).get_legend().get_texts()] == ["5 of 8 held"]

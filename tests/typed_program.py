@@ -35,6 +35,10 @@ def sound(path: str) -> None:
     assert_type(queue.take(queue.add(queue.init(SAMPLE), SAMPLE), 1)[1].data, Sample)
     assert_type(jxr.Mixture([EPISODES], [1]).sample([state], KEY, 2), jxr.EpisodeBatch)
 
+    trajectories, best = jxr.TrajectoryBuffer(4, 1), jxr.RankedBuffer(2)
+    assert_type(trajectories.sample(trajectories.add(trajectories.init(SAMPLE), SAMPLE), KEY, 2).data, Sample)
+    assert_type(best.sample(best.add(best.init(SAMPLE), SAMPLE, scores=1.0), KEY, 2).data, Sample)
+
     jxr.save(path, samples)
     assert_type(jxr.load(path, samples), jxr.BufferState[Sample])
 

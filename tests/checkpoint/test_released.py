@@ -200,3 +200,16 @@ def test_the_states_that_came_with_format_2_load():
     queued, percentiles = jxr.load(DATA / "format-2-additions", (queue.init(0), scale.init()))
     assert (queue.take(queued, 3)[1].data.tolist(), queue.dropped(queued)) == ([3, 4, 6], 1)
     assert (scale.read(percentiles), scale.dropped(percentiles)) == (4, 1)
+
+
+def test_trajectories_a_reservoir_and_ranked_entries_load():
+    """`format-2-keeping` has the states of these buffers after 1 to 5, which were also their own scores.
+
+    Step 3 was done, and the reservoir kept 1, 4 and 5.
+    """
+    buffers = jxr.TrajectoryBuffer(4, 2, boundary="pad"), jxr.Reservoir(3), jxr.RankedBuffer(3, staleness=1.0)
+    states = jxr.load(DATA / "format-2-keeping", jax.eval_shape(lambda: [buffer.init(0) for buffer in buffers]))
+    sequences, kept, best = map(held, buffers, states)
+    assert (sequences.data.tolist(), sorted(kept.data.tolist())) == ([[2, 3], [3, 0], [4, 5]], [1, 4, 5])
+    assert best.data.tolist() == best.priorities.tolist() == [1, 2, 5]
+    np.testing.assert_allclose(best.probabilities, [4 / 7, 3 / 7, 0], rtol=1e-6)
