@@ -42,7 +42,7 @@ class EpisodeBatch(SequenceBatch):
 
 
 class StepBatch(Batch[Transition]):
-    """A [`Batch`][jaxreplay.Batch] of single steps of an `EpisodeBuffer`, with three more fields.
+    """A [`Batch`][jaxreplay.Batch] of single steps of an `EpisodeBuffer`, with four more fields.
 
     Its `ids` and `priorities` are those of the steps' episodes. If a reward has axes of its own, `returns` and `totals`
     have them too, after `[*B]`.
@@ -52,11 +52,15 @@ class StepBatch(Batch[Transition]):
         totals: `[*B]`, the undiscounted sum of the rewards of each step's episode.
         offsets: `[*B]`, each step's place in the episode that its id names, for `read` and `overwrite`. It is 0 if the
             id names none.
+        episode_terminated: `[*B]`, whether each step's episode ended by `terminated`. It is false if the episode was
+            truncated, ended by `end_episodes`, split at `max_length` or is still open. Its `returns` then lack the
+            rewards that would have followed, so they are no outcome.
     """
 
     returns: jax.Array
     totals: jax.Array
     offsets: jax.Array = None  # type: ignore[assignment]  # for a batch that was pickled without it
+    episode_terminated: jax.Array = None  # type: ignore[assignment]  # likewise
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,9 +197,9 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
         finished = episodes.finished_steps(steps, state.items)
         item = state.items.latest_started(steps.ring, step).only(finished.rank_of(step) < finished.count[step.env])
         batch = describe_history(state, step, item)
-        returns, totals = episodes.stream_returns(batch.data, step.valid, self.gamma, self.horizon)
+        outcome = episodes.stream_outcomes(batch.data, step.valid, self.gamma, self.horizon)
         offsets = split_mark(steps, step.only(item.valid)).position
-        history: StepBatch = by_env(state, StepBatch(**vars(batch), returns=returns, totals=totals, offsets=offsets))
+        history: StepBatch = by_env(state, StepBatch(**vars(batch), **outcome._asdict(), offsets=offsets))
         return history
 
     @compiled
@@ -204,11 +208,11 @@ class EpisodeBuffer(StreamBuffer[EpisodeBatch], leaves=("gamma", "horizon")):
         step = ALIKE.draw(ring, key, shape, True).only(choices.has_min_size(state, self.min_size))
         episode, start = choices.look_up(state, state.items.latest_started(steps.ring, step), 1.0)
         offsets = split_mark(steps, step).position
-        returns, totals = episodes.returns_at(steps, start, offsets, self.max_length, self.gamma, self.horizon)
+        outcome = episodes.outcome_at(steps, start, offsets, self.max_length, self.gamma, self.horizon)
         batch = choices.assemble(ring, ALIKE.chances(ring, step), 1.0).replace(
             data=read_steps(steps, step, self._stacking), ids=episode.ids, priorities=episode.priorities
         )
-        return StepBatch(**vars(batch), returns=returns, totals=totals, offsets=offsets)
+        return StepBatch(**vars(batch), **outcome._asdict(), offsets=offsets)
 
 
 @compiled

@@ -1,5 +1,7 @@
 """The steps of whole episodes, and their returns."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -14,6 +16,14 @@ from jaxreplay.storage.ring import Place, Ring
 from jaxreplay.storage.steps import Steps
 
 Returns = tuple[jax.Array, jax.Array]  # the discounted returns, and the undiscounted totals
+
+
+class Outcome(NamedTuple):
+    """What became of single steps' episodes, under the names that a `StepBatch` has for it."""
+
+    returns: jax.Array
+    totals: jax.Array
+    episode_terminated: jax.Array
 
 
 def finished_steps(steps: Steps, episodes: Items) -> Ring:
@@ -32,17 +42,23 @@ def padded_returns(rewards: jax.Array, mask: jax.Array, gamma: Scalar, horizon: 
     return returns, jnp.sum(rewards.astype(returns.dtype), axis)
 
 
-def returns_at(
+def outcome_at(
     steps: Steps, start: Place, offsets: jax.Array, length: int, gamma: Scalar, horizon: Count | None
-) -> Returns:
-    """The returns of the step at `offsets` in each episode. It reads the whole episode, of at most `length` steps."""
-    run, axis = run_from(steps, start, length, until_end(steps, start, length)), offsets.ndim
+) -> Outcome:
+    """The outcome of the step at `offsets` in each episode. It reads the whole episode, of at most `length` steps."""
+    taken, axis = until_end(steps, start, length), offsets.ndim
+    run = run_from(steps, start, length, taken)
     returns, totals = padded_returns(steps.reward.read(run), run.valid, gamma, horizon)
-    return jnp.take_along_axis(returns, widen(offsets, returns), axis).squeeze(axis), totals
+    last = steps.mark(steps.ring.moved(start, taken - 1))
+    return Outcome(jnp.take_along_axis(returns, widen(offsets, returns), axis).squeeze(axis), totals, last.terminated)
 
 
-def stream_returns(data: Transition, mask: jax.Array, gamma: Scalar, horizon: Count | None) -> Returns:
-    """The returns of each of `[T, E]` consecutive steps."""
-    done = data.terminated | data.truncated
-    returns = discounted_returns(data.reward, done=done, gamma=gamma, horizon=horizon, mask=mask, time_axis=0)
-    return returns, episode_totals(data.reward, done=done, mask=mask, time_axis=0)
+def stream_outcomes(data: Transition, mask: jax.Array, gamma: Scalar, horizon: Count | None) -> Outcome:
+    """The outcome of each of `[T, E]` consecutive steps."""
+    ends = {"done": data.terminated | data.truncated, "mask": mask}
+    return Outcome(
+        discounted_returns(data.reward, **ends, gamma=gamma, horizon=horizon, time_axis=0),
+        episode_totals(data.reward, **ends, time_axis=0),
+        # Only an episode's last step can be terminated, so this sum carries its flag back to the others.
+        discounted_returns(data.terminated, **ends, time_axis=0) > 0,
+    )

@@ -191,7 +191,7 @@ class StreamModel:
                 if row["terminated"] or row["truncated"] or row is rows[-1]:
                     rewards = [step["reward"] for step in episode]
                     for step, value in zip(episode, self.returns(rewards), strict=True):
-                        step.update(returns=value, totals=sum(rewards))
+                        step.update(returns=value, totals=sum(rewards), episode_terminated=row["terminated"])
                     episode = []
             starts = {index: start for _, start, stop in self.items(env) for index in range(start, stop)}
             for index, row in enumerate(rows, self.oldest[env]):

@@ -274,6 +274,7 @@ class Run:
                 "offsets": at,
                 "returns": episode["returns"][at],
                 "totals": episode["totals"],
+                "episode_terminated": any(episode["terminated"]),
                 "probabilities": 1 / steps,
             }
             check_row(batch, index, self.model.step(item[0], item[1] + at) | expected)

@@ -160,7 +160,8 @@ def test_pickled_states_and_results_still_open(pickled, built):
     assert_same(results["steps"], STEPS)
     assert_same(results["transitions"], OBJECTS["transition"].get_all(built["transition"]))
     assert_same(results["episodes"], OBJECTS["episode"].get_all(built["episode"]))
-    assert_same(results["history"], OBJECTS["episode"].history(built["episode"]).replace(offsets=None))
+    history = OBJECTS["episode"].history(built["episode"])
+    assert_same(results["history"], history.replace(offsets=None, episode_terminated=None))
     assert np.shape(results["history"][0].returns) == (2,)
 
 
