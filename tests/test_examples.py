@@ -35,6 +35,7 @@ def run_example(name, *arguments, directory):
         ("ppo", ["--iterations", 60, "--env", "Pendulum-v1"], -700),  # -1231
         ("her", ["--iterations", 10000], 0.9),  # 0, as with --no-hindsight
         ("recurrent_dqn", ["--iterations", 600], 0.9),  # chance is 0
+        ("alphazero", ["--iterations", 500], 0.8),  # 0.61
     ],
 )
 def test_example_runs_and_learns(name, arguments, least, tmp_path):
