@@ -30,6 +30,7 @@ nav:
       - checkpoints.md
       - devices.md
       - recipes.md
+      - porting.md
       - examples.md
       - coming-from.md
       - performance.md

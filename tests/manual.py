@@ -12,8 +12,19 @@ def blocks(page, language="python"):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def has_nnx():
+    """NNX can lag behind the newest JAX, and that of the oldest Flax lacks methods that the manual uses."""
+    try:
+        from flax import nnx
+    except ImportError:
+        return False
+    return hasattr(nnx.Variable, "get_value")
+
+
 def missing_packages(block):
-    """The packages that a block imports and that are not installed."""
+    """The packages that a block imports and that are not installed, or are of no use here."""
+    if "from flax import nnx" in block and not has_nnx():
+        return {"flax.nnx"}
     nodes = list(ast.walk(ast.parse(block)))
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
