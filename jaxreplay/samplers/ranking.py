@@ -42,8 +42,8 @@ class Odds(NamedTuple):
 class Ranking(Node):
     """Each array is `[capacity]`, with the highest score first, and of equal scores the lower slot.
 
-    A free slot has a score of minus infinity, so it stands at the position of its own number. Keeping this order spares
-    a draw and a replacement the sort.
+    The free slots come last, each at the position of its own number. Keeping this order spares a draw and a replacement
+    the sort.
     """
 
     slots: jax.Array
@@ -52,7 +52,7 @@ class Ranking(Node):
 
     @classmethod
     def empty(cls, capacity: int) -> Self:
-        scores = jnp.full(capacity, -jnp.inf, jnp.float32)
+        scores = jnp.zeros(capacity, jnp.float32)
         return cls(jnp.arange(capacity, dtype=jnp.int32), scores, LongCount.zeros((capacity,)))
 
     def chances(self, odds: Odds, count: jax.Array, clock: LongCount) -> jax.Array:
@@ -67,17 +67,20 @@ class Ranking(Node):
     def position_of(self, slot: jax.Array) -> jax.Array:
         return scatter(jnp.zeros_like(self.slots), self.slots, self._positions, unique=True)[slot]
 
-    def rescored(self, position: jax.Array, valid: jax.Array, scores: jax.Array, stamps: LongCount) -> Self:
-        """With new scores and stamps at the valid positions, which must be distinct."""
+    def rescored(
+        self, position: jax.Array, valid: jax.Array, scores: jax.Array, stamps: LongCount, count: jax.Array
+    ) -> Self:
+        """With new scores and stamps at the valid positions, which must be distinct. Then `count` slots are held."""
 
         def rescore(ranking: Self) -> Self:
             index = or_dropped(position, valid, len(self.slots))
             old, new = (ranking.scores, ranking.stamps), (scores, stamps)
             changed = jax.tree.map(lambda array, values: scatter(array, index, values, unique=True), old, new)
-            order = jax.lax.sort((-changed[0], ranking.slots, self._positions), num_keys=2, is_stable=False)[2]
+            key = jnp.where(ranking.slots < count, -changed[0], jnp.inf)
+            order = jax.lax.sort((key, ranking.slots, self._positions), num_keys=2, is_stable=False)[2]
             return type(self)(*jax.tree.map(lambda array: array[order], (ranking.slots, *changed)))
 
-        start = varying_like(self, (position, valid, scores, stamps))
+        start = varying_like(self, (position, valid, scores, stamps, count))
         ranking: Self = jax.lax.cond(valid.any(), rescore, lambda ranking: ranking, start)
         return ranking
 

@@ -77,7 +77,8 @@ def _add_by_score(
     (data, scores), mask = _in_a_row((data, scores), mask)
     offered, scores = _numbers(mask, scores)
     (free, fits), odds = state.store.free_slots(offered), jax.lax.stop_gradient(Odds.of(temperature, staleness))
-    ranking = state.ranking.rescored(free, fits, scores, state.clock.plus(running_count(offered)))
+    stamps, count = state.clock.plus(running_count(offered)), state.count_items() + count_true(fits)
+    ranking = state.ranking.rescored(free, fits, scores, stamps, count)
     ranking, won = ranking.challenged(odds, state.clock, offered, offered & ~fits, scores)
     store = state.store.write(jnp.where(fits, free, won), fits | (won >= 0), data)
     return state.replace(store=store, clock=state.clock.plus(count_true(offered)), ranking=ranking)
@@ -88,7 +89,8 @@ def _update_scores(state: RankedState, ids: jax.Array, scores: jax.Array) -> Ran
     place = state.store.find(ids.ravel())
     rescored, scores = _numbers(place.valid, scores.ravel())
     position, last = state.ranking.position_of(place.row), place.only(rescored).last_of_equals(place.row).valid
-    ranking = state.ranking.rescored(position, last, scores, state.clock.plus(running_count(rescored)))
+    stamps = state.clock.plus(running_count(rescored))
+    ranking = state.ranking.rescored(position, last, scores, stamps, state.count_items())
     return state.replace(clock=state.clock.plus(count_true(rescored)), ranking=ranking)
 
 
