@@ -41,6 +41,7 @@ from jaxreplay.transforms.averages import (
     RunningAveragedWindow,
     RunningExpWeightedAverage,
 )
+from jaxreplay.transforms.episode_tracker import EpisodeStats, EpisodeTracker, EpisodeTrackerState
 from jaxreplay.transforms.frame_stack import FrameStack, FrameStackState
 from jaxreplay.transforms.normalizers import MinMaxNormalizer, StandardNormalizer
 from jaxreplay.transforms.optimizers import (
@@ -52,13 +53,7 @@ from jaxreplay.transforms.optimizers import (
 )
 from jaxreplay.transforms.parameters import DecayParameter, LinearParameter, Parameter, ParameterState
 from jaxreplay.transforms.percentiles import PercentileScale, PercentileScaleState
-from jaxreplay.transforms.rewards import (
-    EpisodeStats,
-    EpisodeTracker,
-    EpisodeTrackerState,
-    RewardNormalizer,
-    RewardNormalizerState,
-)
+from jaxreplay.transforms.rewards import RewardNormalizer, RewardNormalizerState
 from jaxreplay.transforms.spaces import Box, Discrete
 from jaxreplay.transforms.statistics import RunningStandardization, StandardizationState
 from jaxreplay.transforms.traces import EligibilityTrace

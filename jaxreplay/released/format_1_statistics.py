@@ -19,8 +19,9 @@ from jaxreplay.checkpoint.leaves import type_of
 from jaxreplay.states.buffer_states import State
 from jaxreplay.storage.table import OrderedTable, Table
 from jaxreplay.transforms.averages import AveragedWindowState, ExpWeightedAverageState
+from jaxreplay.transforms.episode_tracker import EpisodeTrackerState
 from jaxreplay.transforms.moments import Moments, Sum, map_nodes
-from jaxreplay.transforms.rewards import EpisodeTrackerState, RewardNormalizerState
+from jaxreplay.transforms.rewards import RewardNormalizerState
 from jaxreplay.transforms.statistics import StandardizationState
 from jaxreplay.transforms.variance import VarianceParameterState
 

@@ -21,6 +21,7 @@ from jaxreplay.released import format_1_buffers
 from jaxreplay.released.format_1_statistics import CHANGED, as_it_was, brought_up_to_date
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.states.buffer_states import State
+from jaxreplay.transforms import episode_tracker, rewards
 
 # Each module that a release's pickles or API reference name and that has moved since, with where it is now.
 MOVED = {
@@ -47,6 +48,8 @@ def install() -> None:
         sys.modules[old] = importlib.import_module(new)
         setattr(importlib.import_module(parent), name, sys.modules[old])
     saving.load = loading.load  # type: ignore[attr-defined]  # both releases had it in one module with `save`
+    for name in ("EpisodeStats", "EpisodeTracker", "EpisodeTrackerState"):  # and these with `RewardNormalizer`
+        setattr(rewards, name, getattr(episode_tracker, name))
     State.__setstate__ = _set_state  # type: ignore[attr-defined]
     for kind in CHANGED:
         kind.__setstate__ = _set_statistic  # type: ignore[attr-defined]

@@ -1,10 +1,12 @@
-"""The checks that `RewardNormalizer` and `EpisodeTracker` share."""
+"""What `RewardNormalizer` and `EpisodeTracker` share."""
 
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxreplay.base.node import check_made_with
+from jaxreplay.base.numerics import select
 from jaxreplay.base.settings import Settings, env_shape
 from jaxreplay.base.sharding import gathered, is_split
 from jaxreplay.base.types import ArrayLike, Shape
@@ -52,3 +54,8 @@ class RewardStream(Settings):
 
     def _check_envs(self, envs: Shape) -> None:
         check_made_with("num_envs", envs[0] if len(envs) == 1 else envs or None, self.num_envs)
+
+
+def restart(done: jax.Array, running: Any) -> Any:
+    """Zeroes the leaves of `running` in the environments that are `done`."""
+    return select(done, jax.tree.map(jnp.zeros_like, running), running)

@@ -1,4 +1,4 @@
-"""Transforms that follow each environment's rewards through its episodes."""
+"""A scale for rewards, from each environment's running return."""
 
 import dataclasses
 from typing import Any
@@ -7,17 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.node import Node, check_state
-from jaxreplay.base.numerics import saturating_add, select
+from jaxreplay.base.numerics import select
 from jaxreplay.base.settings import Scalar, check_number, compiled
 from jaxreplay.base.types import ArrayLike, AxisName, Shape
-from jaxreplay.base.validation import (
-    as_array,
-    leading_shape,
-    validate,
-)
+from jaxreplay.base.validation import as_array, leading_shape, validate
 from jaxreplay.transforms.moments import Moments, Sum, as_counts, split_usable, take_in, zeros_for
 from jaxreplay.transforms.normalizers import scale_down, standard_scaling
-from jaxreplay.transforms.reward_stream import RewardStream
+from jaxreplay.transforms.reward_stream import RewardStream, restart
 
 
 class RewardNormalizerState(Node):
@@ -35,31 +31,6 @@ class BoundedRewardNormalizerState(RewardNormalizerState):
     """
 
     largest: jax.Array  # [*R], the largest absolute return seen
-
-
-class EpisodeStats(Node):
-    """What `EpisodeTracker.read` returns. All is 0 for an environment that has finished no episode.
-
-    Without `num_envs`, the fields lack that axis. `[*R]` is the shape of one reward, usually a scalar's.
-
-    Attributes:
-        total: `[num_envs, *R]`, the undiscounted sum of the rewards of each environment's last finished episode.
-        length: `[num_envs]`, how many steps that episode had.
-        count: `[num_envs]`, how many episodes each environment has finished.
-    """
-
-    total: jax.Array
-    length: jax.Array
-    count: jax.Array
-
-
-class EpisodeTrackerState(Node):
-    """The state of an `EpisodeTracker`."""
-
-    total: Sum  # [*E, *R], the sum of each open episode's rewards
-    length: jax.Array  # [*E], how many steps each open episode has had
-    finished: EpisodeStats
-    dropped: Sum  # [*E, *R]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,6 +127,14 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count", "ma
         Args:
             state: What `init` or `update` returned.
             mask: Bools `[num_envs]`, true for the environments that were reset. None means all.
+
+        Examples:
+            >>> import jaxreplay as jxr
+            >>> normalizer = jxr.RewardNormalizer(1.0, prior_count=0)
+            >>> state = normalizer.end_episodes(normalizer.update(normalizer.init(0.0), 1.0, done=False))
+            >>> state = normalizer.update(state, 5.0, done=False)  # the returns are 1 and 5, not 1 and 6
+            >>> normalizer.normalize(state, 5.0).tolist()
+            2.5
         """
         envs = self._envs_of(state)
         return _end_returns(state, self._validate_ends(state.returns, envs, mask))
@@ -210,7 +189,7 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count", "ma
         moments, dropped = take_in(state.moments, state.dropped, returns, mask, axis_name=axis_name)
         if isinstance(state, BoundedRewardNormalizerState):
             state = state.replace(largest=_largest_of(returns, mask, state.largest, axis_name))
-        returns = _restart(done, jnp.where(split_usable(returns, None)[0], returns, earlier))
+        returns = restart(done, jnp.where(split_usable(returns, None)[0], returns, earlier))
         returns = returns if mask is None else select(mask, returns, state.returns)
         return state.replace(returns=returns, moments=moments, dropped=dropped)
 
@@ -222,110 +201,9 @@ class RewardNormalizer(RewardStream, leaves=("gamma", "clip", "prior_count", "ma
         return scale_down(rewards, (jnp.zeros_like(mean), divisor, clip))
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class EpisodeTracker(RewardStream):
-    """Keeps the total reward and the length of each environment's last finished episode.
-
-    Lengths and counts have JAX's default integer dtype, and stop at its largest value.
-
-    Attributes:
-        num_envs: The size of the leading axis that `update` takes, or None for one environment and no such axis.
-
-    Examples:
-        >>> import jaxreplay as jxr
-        >>> tracker = jxr.EpisodeTracker(num_envs=2)
-        >>> state = tracker.update(tracker.init(0.0), [1.0, 2.0], done=[False, False])
-        >>> stats = tracker.read(tracker.update(state, [3.0, 4.0], done=[True, False]))
-        >>> stats.total.tolist(), stats.length.tolist(), stats.count.tolist()
-        ([4.0, 0.0], [2, 0], [1, 0])
-    """
-
-    num_envs: int | None = None
-
-    def init(self, example_reward: Any) -> EpisodeTrackerState:
-        """Makes a state that has seen no step.
-
-        Args:
-            example_reward: One reward of one environment, usually the scalar 0.0. Its shape is called `[*R]` below.
-        """
-        like = self._reward_spec(example_reward)
-        open_total, total = (jnp.zeros((*self._env_shape, *like.shape), like.dtype) for _ in range(2))
-        open_length, length, count = (jnp.zeros(self._env_shape, int) for _ in range(3))
-        return EpisodeTrackerState(
-            Sum.of(open_total), open_length, EpisodeStats(total, length, count), zeros_for(total)
-        )
-
-    def update(
-        self, state: EpisodeTrackerState, rewards: ArrayLike, *, done: ArrayLike, mask: ArrayLike | None = None
-    ) -> EpisodeTrackerState:
-        """Takes in one step of each environment, and returns the new state.
-
-        A reward that is NaN or infinite is left out of the total, and counted in `dropped`.
-
-        Args:
-            state: What `init` or an earlier update returned.
-            rewards: The rewards as the environments gave them, `[num_envs, *R]`. Without `num_envs`, this and the next
-                two lack that axis.
-            done: Bools `[num_envs]`, true where the step ended its episode, by termination or truncation.
-            mask: Bools `[num_envs]`, false for an environment that did not step.
-        """
-        check_state(state, EpisodeTrackerState)
-        return _track(state, *self._validate_step(state.total.high, state.length.shape, rewards, done, mask))
-
-    def end_episodes(self, state: EpisodeTrackerState, mask: ArrayLike | None = None) -> EpisodeTrackerState:
-        """Forgets the open episode's total and length in environments that were reset, and returns the new state.
-
-        Such an episode is not reported or counted. Call it wherever you call a buffer's `end_episodes`.
-
-        Args:
-            state: What `init` or `update` returned.
-            mask: Bools `[num_envs]`, true for the environments that were reset. None means all.
-        """
-        check_state(state, EpisodeTrackerState)
-        return _end_totals(state, self._validate_ends(state.total.high, state.length.shape, mask))
-
-    def read(self, state: EpisodeTrackerState) -> EpisodeStats:
-        """Reports each environment's last finished episode, and how many it has finished.
-
-        Returns:
-            `EpisodeStats` whose `total` is `[num_envs, *R]`, and whose `length` and `count` are `[num_envs]`. Without
-                `num_envs` they lack that axis.
-        """
-        check_state(state, EpisodeTrackerState)
-        # The result is a copy, so it stays usable after the state is donated.
-        stats: EpisodeStats = jax.tree.map(jnp.array, state.finished)
-        return stats
-
-    def dropped(self, state: EpisodeTrackerState) -> jax.Array:
-        """Returns how many rewards were left out of the totals as not finite, as int32 `[num_envs, *R]`.
-
-        Their steps still count in the lengths. Without `num_envs` the result lacks that axis.
-        """
-        check_state(state, EpisodeTrackerState)
-        counts: jax.Array = as_counts(state.dropped)
-        return counts
-
-
-@compiled
-def _track(
-    state: EpisodeTrackerState, rewards: jax.Array, done: jax.Array, mask: jax.Array | None
-) -> EpisodeTrackerState:
-    counted, spoiled = split_usable(rewards, mask)
-    total, length = state.total.add(jnp.where(counted, rewards, 0)), saturating_add(state.length, 1)
-    finished = select(done, EpisodeStats(total.value, length, saturating_add(state.finished.count, 1)), state.finished)
-    dropped = state.dropped.add(spoiled.astype(rewards.dtype))
-    stepped = EpisodeTrackerState(_restart(done, total), _restart(done, length), finished, dropped)
-    return stepped if mask is None else select(mask, stepped, state)
-
-
 @compiled
 def _end_returns(state: RewardNormalizerState, ended: jax.Array) -> RewardNormalizerState:
-    return state.replace(returns=_restart(ended, state.returns))
-
-
-@compiled
-def _end_totals(state: EpisodeTrackerState, ended: jax.Array) -> EpisodeTrackerState:
-    return state.replace(total=_restart(ended, state.total), length=_restart(ended, state.length))
+    return state.replace(returns=restart(ended, state.returns))
 
 
 def _largest_of(returns: jax.Array, mask: jax.Array | None, so_far: jax.Array, axis_name: AxisName) -> jax.Array:
@@ -333,7 +211,3 @@ def _largest_of(returns: jax.Array, mask: jax.Array | None, so_far: jax.Array, a
     sizes = jnp.where(split_usable(returns, mask)[0], jnp.abs(jax.lax.stop_gradient(returns)), 0)
     largest = sizes.max(tuple(range(returns.ndim - so_far.ndim)))
     return jnp.maximum(so_far, largest if axis_name is None else jax.lax.pmax(largest, axis_name))
-
-
-def _restart(done: jax.Array, running: Any) -> Any:
-    return select(done, jax.tree.map(jnp.zeros_like, running), running)

@@ -77,6 +77,9 @@ def test_only_max_return_adds_a_field_to_what_is_saved(tmp_path):
     from_flax = flax.serialization.from_bytes(like, flax.serialization.to_bytes(state))
     for copy in (jxr.load(tmp_path, like), from_flax, pickle.loads(pickle.dumps(state))):
         assert bounded.normalize(copy, 8.0) == 1
+    with pytest.raises(ValueError, match=r"the saved \.largest is not in like"):
+        jxr.load(tmp_path, plain.init(0.0))
+    assert plain.normalize(state, 8.0) == dataclasses.replace(bounded, max_return=np.inf).normalize(state, 8.0)
 
 
 @pytest.mark.parametrize(("max_return", "expected"), [(None, 5 / 5**0.5), (1.0, 5 / 6)])
