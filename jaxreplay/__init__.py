@@ -43,6 +43,7 @@ from jaxreplay.transforms.averages import (
 )
 from jaxreplay.transforms.episode_tracker import EpisodeStats, EpisodeTracker, EpisodeTrackerState
 from jaxreplay.transforms.frame_stack import FrameStack, FrameStackState
+from jaxreplay.transforms.hl_gauss import HLGauss
 from jaxreplay.transforms.normalizers import MinMaxNormalizer, StandardNormalizer
 from jaxreplay.transforms.optimizers import (
     ClippedGrads,
@@ -87,6 +88,7 @@ __all__ = [
     "FrameStack",
     "FrameStackState",
     "Goals",
+    "HLGauss",
     "ItemBuffer",
     "LinearParameter",
     "MinMaxNormalizer",

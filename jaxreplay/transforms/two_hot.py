@@ -7,16 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.base.settings import Settings, compiled, is_concrete
+from jaxreplay.base.loops import count_leading, over_batch
+from jaxreplay.base.numerics import float_dtype
+from jaxreplay.base.scatters import scatter
+from jaxreplay.base.settings import Settings
 from jaxreplay.base.types import ArrayLike
 from jaxreplay.base.validation import validate_floats
+from jaxreplay.transforms.bins import by_rows, mean_over, validate_increasing, validate_probabilities
 
 
 @dataclasses.dataclass(frozen=True, init=False, eq=False)
 class TwoHot(Settings, leaves=("bins",)):
     """Encodes a number as probabilities of its two neighbouring bins, whose mean is that number.
 
-    It serves a critic that classifies, as in DreamerV3. It compares and hashes by value.
+    It serves a critic that classifies, as in DreamerV3 and C51. It compares and hashes by value.
 
     Attributes:
         bins: The `N` values of the bins, `[N]`. They are two or more finite numbers that increase, at any spacing.
@@ -34,16 +38,7 @@ class TwoHot(Settings, leaves=("bins",)):
     bins: Any
 
     def __init__(self, bins: ArrayLike) -> None:
-        given: Any = validate_floats("bins", bins)
-        if given.ndim != 1 or len(given) < 2:
-            raise ValueError(f"bins: expected two or more along one axis, got shape {given.shape}.")
-        if is_concrete(given):
-            given = np.broadcast_to(np.array(given), given.shape)  # read-only
-            with np.errstate(over="ignore"):
-                rounded = given.astype(np.float32)
-            if not (np.isfinite(rounded).all() and (rounded[:-1] < rounded[1:]).all()):
-                raise ValueError(f"bins: expected finite numbers that increase in float32, got {rounded}.")
-        vars(self).update(bins=given)
+        vars(self).update(bins=validate_increasing("bins", bins))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, TwoHot) and np.array_equal(self.bins, other.bins)
@@ -53,30 +48,70 @@ class TwoHot(Settings, leaves=("bins",)):
 
     def encode(self, x: ArrayLike) -> jax.Array:
         """Turns numbers `[*B]` into probabilities `[*B, N]`. A number beyond the bins goes wholly to the nearest."""
-        return self._encode(validate_floats("x", x))
+        given = validate_floats("x", x)
+        return by_rows(self, given, function=_encode, axes=given.ndim)
 
     def decode(self, probabilities: ArrayLike) -> jax.Array:
         """Turns probabilities `[*B, N]` into their means `[*B]`.
 
         Equal probabilities over bins that mirror each other around 0 give exactly 0.
         """
-        given = validate_floats("probabilities", probabilities)
-        if given.shape[-1:] != self.bins.shape:
-            raise ValueError(f"probabilities: expected a last axis of {len(self.bins)} bins, got shape {given.shape}.")
-        return self._decode(given)
+        given = validate_probabilities(probabilities, len(self.bins))
+        return by_rows(self.bins, given, function=mean_over, axes=given.ndim - 1)
 
-    @compiled
-    def _encode(self, x: jax.Array) -> jax.Array:
-        bins = self.bins.astype(x.dtype)
-        x = jnp.clip(x, bins[0], bins[-1])
-        lower = jnp.searchsorted(bins[1:-1], x, side="right", method="compare_all")
-        upper_share = ((x - bins[lower]) / (bins[lower + 1] - bins[lower]))[..., None]
-        above = jax.lax.broadcasted_iota(lower.dtype, (*x.shape, len(bins)), x.ndim) - lower[..., None]
-        return jnp.where(above == 0, 1 - upper_share, jnp.where(above == 1, upper_share, 0))
+    def project(self, values: ArrayLike, probabilities: ArrayLike) -> jax.Array:
+        """Moves distributions over any atoms onto the bins, as C51 does (Bellemare et al., 2017).
 
-    @compiled
-    def _decode(self, probabilities: jax.Array) -> jax.Array:
-        bins = jnp.broadcast_to(self.bins.astype(probabilities.dtype), probabilities.shape)
-        # DreamerV3's bins reach 5e8, whose rounding would swamp a mean near 0. So mirrored ones cancel first.
-        net = jnp.where(bins == -bins[..., ::-1], (probabilities - probabilities[..., ::-1]) / 2, probabilities)
-        return jnp.sum(net * bins, -1)
+        The result is `(encode(values) * probabilities[..., None]).sum(-2)`, in memory of the order of the arguments and
+        the result. An atom of mass 0 adds nothing, even if its value is NaN.
+
+        Args:
+            values: The `K` atoms of each distribution, `[*B, K]`, in any order.
+            probabilities: Their masses, shaped like `values`. They are not normalized.
+
+        Returns:
+            The masses of the bins, `[*B, N]`.
+
+        Examples:
+            >>> import jaxreplay as jxr
+            >>> jxr.TwoHot([0, 1, 2]).project([0.5, 1, 9], [0.25, 0.25, 0.5]).tolist()
+            [0.125, 0.375, 0.5]
+        """
+        atoms, masses = validate_floats("values", values), validate_floats("probabilities", probabilities)
+        if not atoms.ndim:
+            raise ValueError("values: expected a last axis of atoms, got a scalar. For single numbers, use encode.")
+        if masses.shape != atoms.shape:
+            raise ValueError(
+                f"probabilities: expected the shape of values, {atoms.shape}, got shape {masses.shape}. Nothing is "
+                "broadcast. If all rows share their atoms or their masses, use jnp.broadcast_to."
+            )
+        return by_rows(self, atoms, masses, function=_project, axes=atoms.ndim - 1)
+
+
+def _locate(two_hot: TwoHot, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The lower of the two bins around each number, and the share that goes to the upper one."""
+    bins = two_hot.bins.astype(x.dtype)
+    x = jnp.clip(x, bins[0], bins[-1])
+    lower = count_leading(lambda i: ~(x < bins[i + 1]), len(bins) - 2, x, (x, bins))
+    return lower, (x - bins[lower]) / (bins[lower + 1] - bins[lower])
+
+
+def _encode(two_hot: TwoHot, x: jax.Array) -> jax.Array:
+    lower, upper_share = (part[..., None] for part in _locate(two_hot, x))
+    above = jax.lax.broadcasted_iota(lower.dtype, (*x.shape, len(two_hot.bins)), x.ndim) - lower
+    return jnp.where(above == 0, 1 - upper_share, jnp.where(above == 1, upper_share, 0))
+
+
+def _project(two_hot: TwoHot, values: jax.Array, masses: jax.Array) -> jax.Array:
+    def by_bin(lower: jax.Array, parts: jax.Array) -> jax.Array:
+        return scatter(jnp.zeros(len(two_hot.bins), dtype), lower, parts, how="add")
+
+    dtype = float_dtype(values.dtype, masses.dtype)
+    values, masses = values.astype(dtype), masses.astype(dtype)
+    # Only NaN is replaced, so that the gradient of a mass of 0 is still its atom's code.
+    lower, upper_share = _locate(two_hot, jnp.where((masses == 0) & jnp.isnan(values), 0, values))
+    staying, rising = (
+        over_batch(by_bin, values.ndim - 1)(lower, masses * share) for share in (1 - upper_share, upper_share)
+    )
+    # Rolling saves a second array of indices. The last bin is never the lower one, so only a 0 wraps around.
+    return jnp.add(staying, jnp.roll(rising, 1, -1))

@@ -36,8 +36,10 @@ class Case:
     step: Callable  # (subject, state, one row of INPUTS) -> (state, output)
     example: tuple = ()
 
-    def init(self):
-        return self.subject.init(*self.example)
+    def init(self, **changes):
+        """A new state, or None for a transform that has none."""
+        case = dataclasses.replace(self, **changes)
+        return case.subject.init(*case.example) if hasattr(case.subject, "init") else None
 
     @functools.cached_property
     def expected(self):
@@ -91,6 +93,14 @@ def traced(subject, table, data):
     return table, table
 
 
+def projected(subject, state, data):
+    return state, subject.decode(subject.project(data["x"], subject.encode(data["reward"])[:, :2]))
+
+
+def smoothed(subject, state, data):
+    return state, subject.decode(subject.encode(data["reward"] * 10))
+
+
 ITEM = ({"x": np.ones(2, np.float32)},)
 CASES = {
     "constant": Case(jxr.Parameter(2, max_value=1, shape=(2, 2)), counted),
@@ -108,6 +118,9 @@ CASES = {
     "percentiles": Case(jxr.PercentileScale(rate=0.5, floor=0.01), ranked),
     "trace": Case(jxr.EligibilityTrace((2, 2), "accumulating"), traced),
 }
+WITH_STATE = list(CASES)
+CASES["two-hot"] = Case(jxr.TwoHot([-1, 0, 0.5, 2]), projected)
+CASES["hl-gauss"] = Case(jxr.HLGauss([-1, 0, 0.1, 2], 0.75), smoothed)
 
 
 @pytest.fixture(params=CASES.values(), ids=CASES.keys())
@@ -140,7 +153,7 @@ def test_a_state_keeps_its_types_and_none_is_weak(case, x64):
 
 def test_no_leaf_is_shared_with_another_or_with_the_caller(case):
     example = jax.tree.map(jnp.asarray, case.example)
-    state = case.subject.init(*example)
+    state = case.init(example=example)
     after, output = case.step(case.subject, state, row(INPUTS, 0))
     leaves = jax.tree.leaves((example, state, after, None if output is after else output))
     assert len({leaf.unsafe_buffer_pointer() for leaf in leaves}) == len(leaves)
@@ -153,7 +166,7 @@ def test_vmap_sweeps_settings_and_data_through_init_and_cond(case):
             stepped, output = case.step(subject, state, data)
             return jax.lax.cond(data["reward"][0] < 100, lambda: stepped, lambda: state), output
 
-        return jax.lax.scan(step, subject.init(*case.example), inputs)[1]
+        return jax.lax.scan(step, case.init(subject=subject), inputs)[1]
 
     subjects, inputs = stack((case.subject, INPUTS), 2)
     # The second run differs in settings and data, which must not reach the first.
@@ -185,7 +198,7 @@ def test_a_second_eager_call_compiles_nothing(case, compilations):
     state, _ = case.step(case.subject, case.init(), row(INPUTS, 0))
     before = compilations()
     other = jax.tree.map(lambda leaf: leaf / 2 if isinstance(leaf, float) else leaf, case.subject)
-    other.init(*case.example)
+    case.init(subject=other)
     case.step(other, state, row(INPUTS, 1))
     assert compilations() == before
 
@@ -199,6 +212,7 @@ def test_settings_are_frozen_values_that_pickle(case):
         setattr(copy, dataclasses.fields(copy)[0].name, None)
 
 
+@pytest.mark.parametrize("case", [CASES[name] for name in WITH_STATE], ids=WITH_STATE)
 def test_something_else_in_the_states_place_raises(case):
     with pytest.raises(TypeError, match=r"^(state|table): expected"):
         case.step(case.subject, {}, row(INPUTS, 0))
