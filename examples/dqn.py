@@ -1,6 +1,7 @@
 """Double DQN with prioritized 3-step replay. Environments, replay and learning are one compiled loop.
 
-On Breakout-MinAtar the buffer keeps each frame once and rebuilds the actor's frame stacks.
+On Breakout-MinAtar the buffer keeps each frame once and rebuilds the actor's frame stacks. With
+--distributional it learns distributions of returns, as C51 and Rainbow do.
 """
 
 import dataclasses
@@ -18,23 +19,23 @@ from flax.training.train_state import TrainState
 import jaxreplay as jxr
 from jaxreplay.interop.gymnax import GymnaxEnv
 
-NUM_ENVS, BATCH_SIZE = 16, 128
+NUM_ENVS, BATCH_SIZE, ATOMS = 16, 128, 51
 TASKS = {
-    "CartPole-v1": {"width": 64, "frame_stack": 1, "compact": False},
-    "Breakout-MinAtar": {"width": 128, "frame_stack": 2, "compact": True},
+    "CartPole-v1": {"width": 64, "frame_stack": 1, "compact": False, "max_return": 100},
+    "Breakout-MinAtar": {"width": 128, "frame_stack": 2, "compact": True, "max_return": 20},
 }
 
 
 class QNetwork(nn.Module):
     width: int
-    actions: int
+    outputs: int
 
     @nn.compact
     def __call__(self, obs):
         x = obs.reshape(len(obs), -1)
         for _ in range(2):  # without LayerNorm, about one seed in five ends below 475 on CartPole
             x = nn.relu(nn.LayerNorm()(nn.Dense(self.width)(x)))
-        return nn.Dense(self.actions)(x)
+        return nn.Dense(self.outputs)(x)
 
 
 class State(flax.struct.PyTreeNode):
@@ -124,12 +125,41 @@ class DQN:
         return common.evaluate(envs, act, blank, jax.random.key(1234))
 
 
+class C51(DQN):
+    """Gives each action a distribution over fixed returns, whose mean is its Q-value."""
+
+    def __init__(self, env_name, iterations):
+        super().__init__(env_name, iterations)
+        self.two_hot = jxr.TwoHot(jnp.linspace(0, TASKS[env_name]["max_return"], ATOMS))
+        self.network = QNetwork(self.network.width, self.network.outputs * ATOMS)
+
+    def logits(self, params, obs):
+        return self.network.apply(params, obs).reshape(len(obs), -1, ATOMS)
+
+    def q_values(self, params, frames):
+        return self.two_hot.decode(nn.softmax(self.logits(params, jax.vmap(self.stack.read)(frames))))
+
+    def loss(self, params, target_params, batch):
+        def chosen(params, obs, action):
+            return jnp.take_along_axis(self.logits(params, obs), action[:, None, None], 1)[:, 0]
+
+        step = batch.data
+        best = self.two_hot.decode(nn.softmax(self.logits(params, step.next_obs))).argmax(-1)
+        # After a terminal step every atom lands on the reward, so any masses will do but those of a NaN observation.
+        masses = nn.softmax(jnp.where(step.terminated[:, None], 0, chosen(target_params, step.next_obs, best)))
+        target = self.two_hot.project(step.reward[:, None] + jnp.outer(batch.discount, self.two_hot.bins), masses)
+        losses = optax.softmax_cross_entropy(chosen(params, step.obs, step.action), target)
+        return jnp.mean(batch.weights * losses), losses
+
+
 def main():
-    args = common.parser(__doc__, name="dqn", iterations=20_000, envs=list(TASKS)).parse_args()
-    agent = DQN(args.env, args.iterations)
+    parser = common.parser(__doc__, name="dqn", iterations=20_000, envs=list(TASKS))
+    parser.add_argument("--distributional", action="store_true", help="learn distributions of returns, as C51 does")
+    args = parser.parse_args()
+    agent = (C51 if args.distributional else DQN)(args.env, args.iterations)
     states, iterations, scores = common.train(agent.init, agent.step, agent.score, args)
     greedy = jax.jit(jax.vmap(agent.evaluate))(states.learner.params)
-    common.report(args, f"Double DQN on {args.env}", iterations * NUM_ENVS, scores, greedy)
+    common.report(args, f"Double {type(agent).__name__} on {args.env}", iterations * NUM_ENVS, scores, greedy)
 
 
 if __name__ == "__main__":
