@@ -94,18 +94,16 @@ def test_under_shard_map_with_one_argument_sharded(name, sharded):
 
 def test_gradient_of_a_shared_gamma_through_shard_map():
     name = "n_step_returns"
-    arguments = takes(name, random_arguments(0, per_step=False))
-    arrays = {key: x for key, x in arguments.items() if np.ndim(x)}
+    arguments = random_arguments(0, per_step=False)
+    arrays = {key: x for key, x in takes(name, arguments).items() if np.ndim(x)}
     mesh, P = jax.sharding.Mesh(jax.devices()[:2], ("i",)), jax.sharding.PartitionSpec
 
     def run(gamma, arrays):
         return outputs(name, arguments | arrays, gamma=gamma, stop_gradient=False)[0]
 
-    def gradient(function):
-        return jax.jit(jax.grad(lambda gamma: function(gamma, arrays).sum()))(0.5)
-
     sharded = jax.shard_map(run, mesh=mesh, in_specs=(P(), P(None, "i")), out_specs=P(None, "i"))
-    assert_close(gradient(sharded), gradient(run))
+    up, down = (expected(name, arguments | {"gamma": 0.5 + step}).sum() for step in (1e-6, -1e-6))
+    assert_close(jax.jit(jax.grad(lambda gamma: sharded(gamma, arrays).sum()))(0.5), (up - down) / 2e-6)
 
 
 @each_function

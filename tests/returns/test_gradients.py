@@ -84,7 +84,7 @@ def test_nan_stays_inside_the_windows_that_hold_it():
 def test_the_gradient_is_stopped_by_default(name):
     arguments = random_arguments(0)
     floats = {key: arguments[key] for key in FLOATS}
-    _, tangents = jax.jvp(lambda x: outputs(name, arguments | x), (floats,), (floats,))
+    tangents = jax.jit(lambda at: jax.jvp(lambda x: outputs(name, arguments | x), (at,), (at,))[1])(floats)
     assert not np.any(tangents)
 
 

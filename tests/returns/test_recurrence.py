@@ -54,7 +54,7 @@ def test_form_has_the_gradient_of_the_scan_with_trailing_axes_and_nan(form):
     def gradient(form):
         return jax.jit(jax.grad(lambda x: monte_carlo_targets(form, arguments | x)[:9].sum()))(floats)
 
-    jax.tree.map(lambda a, b: assert_close(a[:9], b[:9]), gradient(form), gradient("scan"))
+    jax.tree.map(lambda a, b: assert_close(np.asarray(a)[:9], np.asarray(b)[:9]), gradient(form), gradient("scan"))
 
 
 @pytest.mark.parametrize("form", ["scan", "in_place"])

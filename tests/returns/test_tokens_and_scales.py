@@ -61,7 +61,7 @@ def test_skipped_rows_are_folded_into_their_step(horizon, settings, monkeypatch)
     estimate = jxr.gae(**data, time_axis=1)
     shared = {name: data[name] for name in ("gamma", "mask", "skip")} | {"done": data["terminated"] | data["truncated"]}
     returns = jxr.discounted_returns(np.stack([data["rewards"]] * 2, -1), **shared, horizon=horizon, time_axis=1)
-    found = np.stack([estimate.advantages, estimate.targets, returns[..., 1]], 1)
+    found = np.stack([estimate.advantages, estimate.targets, np.asarray(returns)[..., 1]], 1)
     for b in range(B):
         rows = [{name: np.broadcast_to(x, (B, length))[b, t] for name, x in data.items()} for t in range(length)]
         np.testing.assert_allclose(found[b], by_hand(rows, horizon), atol=1e-5, equal_nan=False)
@@ -73,7 +73,8 @@ def test_a_tools_tokens_do_not_cut_the_credit():
         return jxr.gae([0, 0, 0, 0, 8], values, jnp.roll(values, -1), **flags, gamma=1, lam=0.5).advantages
 
     assert advantages(np.float32([1, 50, 50, 2, 4])).tolist() == [3, 0, 0, 4, 4]
-    assert jax.grad(lambda v: advantages(v)[0])(np.float32([1, np.nan, np.nan, 2, 4])).tolist() == [-1, 0, 0, 0.5, 0.25]
+    gradient = jax.jit(jax.grad(lambda v: advantages(v)[0]))
+    assert gradient(np.float32([1, np.nan, np.nan, 2, 4])).tolist() == [-1, 0, 0, 0.5, 0.25]
     with pytest.raises(ValueError, match="skip: expected shape"):
         jxr.discounted_returns([1, 2], done=[0, 0], skip=True)
 
@@ -90,14 +91,16 @@ def test_group_advantages_match_their_definition(baseline, normalize):
         if mask[i, column] and len(group) > 1:
             compared = [r for r in group if baseline == "mean" or r != rewards[i, column]]
             expected = (rewards[i, column] - statistics.mean(compared)) / (statistics.stdev(group) + 0.1) ** normalize
-        assert found[i, column] == pytest.approx(expected, abs=1e-5)
+        assert np.asarray(found)[i, column] == pytest.approx(expected, abs=1e-5)
 
 
 def test_equal_rewards_give_exactly_zero_and_a_finite_gradient():
     rewards = np.tile(np.float32([[0.1], [0.7], [1e4 / 3], [-1e30]]), 7)
-    assert not jxr.group_advantages(rewards, axis=-1, epsilon=0).any()
-    assert jnp.isfinite(jax.grad(lambda r: jxr.group_advantages(r, axis=1)[:, 0].sum())(rewards)).all()
-    np.testing.assert_allclose(jxr.group_advantages([1, 0, 0, 0], axis=0)[:2], [1.499997, -0.499999], atol=3e-7)
+    assert not np.asarray(jxr.group_advantages(rewards, axis=-1, epsilon=0)).any()
+    assert np.isfinite(jax.jit(jax.grad(lambda r: jxr.group_advantages(r, axis=1)[:, 0].sum()))(rewards)).all()
+    np.testing.assert_allclose(
+        jxr.group_advantages([1, 0, 0, 0], axis=0).tolist()[:2], [1.499997, -0.499999], atol=3e-7
+    )
 
 
 def test_sequence_priorities():
@@ -115,11 +118,13 @@ PAIRS = [
 
 @pytest.mark.parametrize(("squash", "expand", "values", "slope"), PAIRS)
 def test_an_inverse_pair(squash, expand, values, slope):
-    np.testing.assert_allclose(squash(list(values)), list(values.values()), rtol=1e-6)
     x = np.outer([-1, 1], [0, *np.geomspace(1e-6, 1e6, 2000), np.inf]).astype(np.float32)
+    known = np.asarray(squash(np.resize(np.float32(list(values)), x.shape)))[0, : len(values)]
+    np.testing.assert_allclose(known, list(values.values()), rtol=1e-6)
     np.testing.assert_allclose(expand(squash(x)), x, rtol=1e-5, equal_nan=False)
-    assert (jax.grad(squash)(0.0), jax.grad(expand)(0.0)) == pytest.approx((slope, 1 / slope))
-    assert squash(jnp.bfloat16(1)).dtype == jnp.float32
+    slopes = jax.jit(lambda x: (jax.grad(squash)(x), jax.grad(expand)(x)))(0.0)
+    assert jax.device_get(slopes) == pytest.approx((slope, 1 / slope))
+    assert jax.eval_shape(squash, np.ones((), jnp.bfloat16)).dtype == jnp.float32
 
 
 def test_wrong_calls_say_why():

@@ -98,7 +98,7 @@ def trace(config, inputs):
 
 
 def flat(nested):
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(nested)])
+    return np.concatenate([np.asarray(leaf).ravel() for leaf in jax.tree.leaves(nested)])
 
 
 # Every case runs in float32. The dtype does not depend on the settings, so float64 takes one case of each class.

@@ -141,9 +141,9 @@ def test_tracker_keeps_small_rewards_after_a_large_one():
 
 def test_tracker_counts_never_wrap(x64):
     tracker = jxr.EpisodeTracker()
-    state = jax.tree.map(lambda leaf: leaf + (2**31 - 1), tracker.init(0.0))
+    state = jax.tree.map(lambda leaf: np.full_like(leaf, 2**31 - 1), tracker.init(0.0))
     stats = tracker.read(tracker.update(state, 1.0, done=True))
-    assert stats.count == stats.length == (2**31 if x64 else 2**31 - 1)
+    assert stats.count.item() == stats.length.item() == (2**31 if x64 else 2**31 - 1)
 
 
 @pytest.mark.parametrize("make", [jxr.EpisodeTracker, lambda **settings: jxr.RewardNormalizer(0.9, **settings)])

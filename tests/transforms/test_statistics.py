@@ -98,9 +98,10 @@ def test_wrong_data_raises(x, mask, message):
 
 
 def test_min_rate_does_not_move_the_mean_without_data():
-    stats = jxr.RunningStandardization(min_rate=0.5)
-    state = stats.update(stats.init(0.0), 4.0)
-    assert stats.mean(stats.update(state, 100.0, mask=False)) == 2
+    stats = jxr.RunningStandardization(min_rate=0.5, prior_count=1)
+    state = stats.update(stats.init(rows((0, 0))), {"position": np.full(2, 4.0), "pixel": np.uint8(4)})
+    means = stats.mean(stats.update(state, BATCH, mask=np.zeros((4, 3))))
+    assert (means["position"].tolist(), means["pixel"].tolist()) == ([2, 2], 2)
 
 
 def test_exact_moments_start_at_mean_0_and_std_1():
@@ -228,4 +229,4 @@ def test_the_default_prior_shrinks_small_data_as_the_docstring_says(scale):
 
     stated = [float(cell) for cell in row.split("|")[2:4]]
     assert [deviation(jxr.StandardNormalizer(), batches) for batches in (1, 10)] == pytest.approx(stated, abs=0.006)
-    assert deviation(jxr.StandardNormalizer(prior_count=0), 1) == pytest.approx(1, abs=1e-4)
+    assert deviation(jxr.StandardNormalizer(prior_count=0.0), 1) == pytest.approx(1, abs=1e-4)

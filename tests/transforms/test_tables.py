@@ -32,7 +32,7 @@ def test_parallel_visits_equal_one_after_another(subject):
     expected = subject.init()
     for row, column, target in zip(ROWS.flat, COLUMNS.flat, TARGETS.flat, strict=True):
         expected = visit(subject, expected, (row, column), target)
-    assert_close(visit(subject, subject.init(), (ROWS, COLUMNS), TARGETS), expected)
+    assert_close(jax.jit(visit)(subject, subject.init(), (ROWS, COLUMNS), TARGETS), expected)
 
 
 @every_table
@@ -43,11 +43,11 @@ def test_no_visits_change_nothing(subject):
 
 @every_table
 def test_a_traced_index_outside_the_table_is_left_out(subject):
-    index = np.array([-1, 3, 0, 1]), np.array([0, 0, 2, 1])
-    state = jax.jit(visit)(subject, subject.init(), index, np.ones(4))
+    index = np.array([[-1, 3, 0], [1, 0, 3]]), np.array([[0, 0, 2], [1, -1, 2]])
+    state = jax.jit(visit)(subject, subject.init(), index, np.ones((2, 3)))
     assert_close(state, visit(subject, subject.init(), (ROWS[0, 0] + 1, COLUMNS[0, 0]), TARGETS[0, 0]))
     if subject is not TRACE:
-        assert jax.jit(subject.read)(state, index).tolist() == [0, 0, 0, subject.value]
+        assert jax.jit(subject.read)(state, index).tolist() == [[0, 0, 0], [subject.value, 0, 0]]
 
 
 @pytest.mark.parametrize(
