@@ -30,7 +30,7 @@ def run_example(name, *arguments, directory):
     [
         ("dqn", ["--iterations", 1500, "--seeds", 2], 120),  # 68
         ("dqn", ["--iterations", 2000, "--env", "Breakout-MinAtar"], 3.5),  # 1.1
-        ("dqn", ["--iterations", 1500, "--distributional"], 120),  # 68
+        ("dqn", ["--iterations", 1500, "--distributional"], 120),  # 9.5
         ("distributed_dqn", ["--iterations", 1500], 120),  # 68
         ("ppo", ["--iterations", 6], 250),  # 135
         ("ppo", ["--iterations", 60, "--env", "Pendulum-v1"], -700),  # -1231

@@ -77,6 +77,13 @@ def test_no_return_function_waits(name, tmp_path):
     assert faults(lambda _, given: model.outputs(name, given), (None, traced), tmp_path) == []
 
 
+def test_no_distributional_target_swaps_or_waits(tmp_path):
+    def targets(_, x):
+        return jxr.TwoHot(np.arange(51)).project(x, x), jxr.HLGauss(np.arange(52), 0.75).encode(x)
+
+    assert faults(targets, (None, jnp.ones((128, 51))), tmp_path) == []
+
+
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_a_step_has_few_kernels(name, deterministic):
