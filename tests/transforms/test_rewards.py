@@ -77,6 +77,9 @@ def test_only_max_return_adds_a_field_to_what_is_saved(tmp_path):
     from_flax = flax.serialization.from_bytes(like, flax.serialization.to_bytes(state))
     for copy in (jxr.load(tmp_path, like), from_flax, pickle.loads(pickle.dumps(state))):
         assert bounded.normalize(copy, 8.0) == 1
+    with pytest.raises(ValueError, match=r"the saved \.largest is not in like"):
+        jxr.load(tmp_path, plain.init(0.0))
+    assert plain.normalize(state, 8.0) == dataclasses.replace(bounded, max_return=np.inf).normalize(state, 8.0)
 
 
 @pytest.mark.parametrize(("max_return", "expected"), [(None, 5 / 5**0.5), (1.0, 5 / 6)])
@@ -138,9 +141,9 @@ def test_tracker_keeps_small_rewards_after_a_large_one():
 
 def test_tracker_counts_never_wrap(x64):
     tracker = jxr.EpisodeTracker()
-    state = jax.tree.map(lambda leaf: leaf + (2**31 - 1), tracker.init(0.0))
+    state = jax.tree.map(lambda leaf: np.full_like(leaf, 2**31 - 1), tracker.init(0.0))
     stats = tracker.read(tracker.update(state, 1.0, done=True))
-    assert stats.count == stats.length == (2**31 if x64 else 2**31 - 1)
+    assert stats.count.item() == stats.length.item() == (2**31 if x64 else 2**31 - 1)
 
 
 @pytest.mark.parametrize("make", [jxr.EpisodeTracker, lambda **settings: jxr.RewardNormalizer(0.9, **settings)])
