@@ -18,9 +18,32 @@ LOOPS = {
     "Atari, stacks of 4, prioritized": ATARI,
     "the same, batches of 32": dataclasses.replace(ATARI, batch=32),
 }
-
+UPDATES = 8  # in a step, for the last column
 
 learn = jax.jit(network.learn)
+
+
+@jax.jit
+def learn_from_parts(weights, *batch):
+    """`UPDATES` updates, each on its part of one large batch."""
+    parts = jax.tree.map(lambda leaf: leaf.reshape(UPDATES, -1, *leaf.shape[1:]), batch)
+    return jax.lax.scan(lambda weights, part: network.learn(weights, *part), weights, parts)[0]
+
+
+def loop(steps, add, train=None, finish=lambda: None):
+    """A contender. After each step it waits for the new weights, as an actor must."""
+    weights = network.initial_weights()
+
+    def run():
+        nonlocal weights
+        for step in steps:
+            add(step)
+            if train:
+                weights = train(weights).block_until_ready()
+        jax.block_until_ready(finish())
+        return STEPS
+
+    return run
 
 
 def full_replay(w: Workload) -> jxr.Stateful:
@@ -29,31 +52,31 @@ def full_replay(w: Workload) -> jxr.Stateful:
     return replay
 
 
-def ours(w: Workload):
-    """The whole loop, and the same with only its adds."""
-    replay, steps, weights = full_replay(w), on_cpprb.host_steps(w), network.initial_weights()
+def ours(w: Workload) -> dict:
+    """By name, each form of the loop."""
+    replay, steps = full_replay(w), on_cpprb.host_steps(w)
+
+    def update(weights, batch, learn=network.learn):
+        data = batch.data
+        return *learn(weights, data.obs, data.reward, data.next_obs, *[batch.weights] * w.prioritized), None
+
+    def separately(weights):
+        weights, errors, _ = update(weights, batch := replay.sample(w.batch), learn)
+        if w.prioritized:
+            replay.update_priorities(batch.ids, errors)
+        return weights
 
     def add(step):
         replay.add(jxr.Transition(**step, truncated=None))
 
-    def whole():
-        nonlocal weights
-        for step in steps:
-            add(step)
-            batch = replay.sample(w.batch)
-            weights, errors = learn(weights, batch.data.obs, batch.data.reward, batch.data.next_obs)
-            if w.prioritized:
-                replay.update_priorities(batch.ids, errors)
-        jax.block_until_ready((weights, replay.state))
-        return STEPS
-
-    def adds():
-        for step in steps:
-            add(step)
-        jax.block_until_ready(replay.state)  # the writes that were held back count too
-        return STEPS
-
-    return whole, adds
+    trainers = {
+        "add": None,
+        "separate": separately,
+        "learn": lambda weights: replay.learn(update, weights, w.batch)[0],
+        "many": lambda weights: replay.learn(update, weights, w.batch, times=UPDATES)[0],
+    }
+    # Asking for the state sends the steps that were held back, so that they count too.
+    return {name: loop(steps, add, train, lambda: replay.state) for name, train in trainers.items()}
 
 
 def with_stacks(w: Workload):
@@ -70,45 +93,59 @@ def with_stacks(w: Workload):
     return peer, [step | {"obs": stacks[t], "next_obs": stacks[(t + 1) % STEPS]} for t, step in enumerate(steps)]
 
 
-def theirs(w: Workload):
+def theirs(w: Workload) -> dict:
+    """cpprb's NumPy batch goes straight into the jitted update, which is faster than a `device_put` first."""
     peer, steps = with_stacks(w) if w.stack > 1 else (on_cpprb.make_cpprb(w), on_cpprb.host_steps(w))
-    weights, options = network.initial_weights(), {"beta": BETA} if w.prioritized else {}
     bulk = {name: np.concatenate([step[name] for step in steps]) for name in steps[0]}
     for _ in range(w.rows // STEPS + 1):
         peer.add(**bulk)
 
-    def whole():
-        nonlocal weights
-        for step in steps:
-            peer.add(**step)
-            sample = peer.sample(w.batch, **options)
-            ids, batch = sample.pop("indexes", None), jax.device_put(sample)
-            weights, errors = learn(weights, batch["obs"], batch["reward"], batch["next_obs"])
-            if w.prioritized:
-                peer.update_priorities(ids, np.abs(np.asarray(errors)))
-        jax.block_until_ready(weights)
-        return STEPS
+    def once(weights):
+        if not w.prioritized:
+            batch = peer.sample(w.batch)
+            return learn(weights, batch["obs"], batch["reward"], batch["next_obs"])[0]
+        batch = peer.sample(w.batch, BETA)
+        weights, errors = learn(weights, batch["obs"], batch["reward"], batch["next_obs"], batch["weights"])
+        peer.update_priorities(batch["indexes"], np.abs(np.asarray(errors)))
+        return weights
 
-    def adds():
-        for step in steps:
-            peer.add(**step)
-        return STEPS
+    def in_turn(weights):
+        for _ in range(UPDATES):
+            weights = once(weights)
+        return weights
 
-    return whole, adds
+    def at_once(weights):
+        """Without priorities no draw depends on an update, so one draw can serve them all."""
+        batch = peer.sample(UPDATES * w.batch)
+        return learn_from_parts(weights, batch["obs"], batch["reward"], batch["next_obs"])
+
+    trainers = {"add": None, "once": once, "in turn": in_turn} | ({} if w.prioritized else {"at once": at_once})
+    return {name: loop(steps, lambda step: peer.add(**step), train) for name, train in trainers.items()}
 
 
 def python_loop(rounds: int) -> None:
+    # By heading: our form, and those of cpprb's that do the same.
+    columns = {
+        "separate calls": ("separate", ["once"]),
+        "`learn`": ("learn", ["once"]),
+        f"`learn(times={UPDATES})`": ("many", ["in turn", "at once"]),
+        "`add` alone": ("add", ["add"]),
+    }
+
     def row(name):
-        sides = {"ours": ours(LOOPS[name])} | ({"cpprb": theirs(LOOPS[name])} if on_cpprb.INSTALLED else {})
-        row = {"loop": name}
-        for index, part in enumerate(("step", "`add` alone")):
-            times = race({side: runs[index] for side, runs in sides.items()}, rounds)
-            row[f"{part} µs"] = " / ".join(f"{micros(seconds):.0f}" for seconds in times.values())
-            if on_cpprb.INSTALLED:
-                row[f"{part} against cpprb"] = f"{ratio(times['cpprb'], times['ours']):.2f}x"
+        us, them, row = ours(LOOPS[name]), theirs(LOOPS[name]) if on_cpprb.INSTALLED else {}, {"loop": name}
+        for heading, (form, peers) in columns.items():
+            if form == "many" and LOOPS[name] is ATARI:  # a round would take seconds
+                row[heading] = ""
+                continue
+            times = race({"ours": us[form]} | {peer: them[peer] for peer in peers if peer in them}, rounds)
+            own = times.pop("ours")
+            cells = [f"{ratio(seconds, own):.2f}x ({micros(seconds):.0f})" for seconds in times.values()]
+            row[heading] = ", ".join([f"{micros(own):.0f} µs", *cells])
         return row
 
-    print_table("A Python loop that adds, samples, learns and updates: `Stateful` / cpprb", map(row, LOOPS))
+    title = "A Python loop on `Stateful`: its µs, and how many times as fast as each form on cpprb (its µs)"
+    print_table(title, map(row, LOOPS))
 
 
 def prefetch(rounds: int) -> None:

@@ -1,5 +1,6 @@
 """The pure functions that `Stateful` runs together with the appends that wait, and the arguments that they take."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,8 +12,10 @@ from jaxreplay.base.settings import Scalar, check_count, compiled
 from jaxreplay.base.types import Count, PyTree, Shape
 from jaxreplay.base.validation import check_key
 from jaxreplay.buffers.queue import take_oldest
-from jaxreplay.host.in_place_state import Call
+from jaxreplay.host.programs import Call
 from jaxreplay.states.buffer_states import BufferState, QueueState, State
+
+Update = Callable[[Any, Any], tuple[Any, Any, Any]]  # the user's, from a carry and a batch
 
 
 class Key(Node):
@@ -62,6 +65,21 @@ def sample_steps(shape: Shape) -> Call:
     return Call(_draw, (shape, None))
 
 
+def learn(update: Update, shape: Shape, replace: bool, times: int) -> Call:
+    """Like `sample`, with a carry after the arguments. It gives the carry and the stacked `aux` in place of a batch."""
+    return Call(_learn, (update, shape, replace, times), writes=True, has_users_code=True)
+
+
+def updated(update: Update, carry: PyTree, batch: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+    results = update(carry, batch)
+    if not (isinstance(results, tuple) and len(results) == 3):
+        got = f"a tuple of {len(results)}" if isinstance(results, tuple) else type(results).__name__
+        raise TypeError(
+            f"update: expected it to return (carry, priorities, aux), got {got}. Either of the last two may be None."
+        )
+    return results
+
+
 def draw_options(beta: Scalar | None, recent: Count | None) -> PyTree:
     """Both in fixed dtypes, so that one program serves all their values. `beta` has been checked."""
     if recent is not None:
@@ -98,6 +116,33 @@ def _draw(
     has_mass = getattr(getattr(state, "sampler", None), "epsilon", 1) > 0
     spare = jnp.where(has_mass, state.count_items() - jnp.asarray(buffer.min_size, jnp.int32), 0)
     return key.replace(data=jnp.where(enough, following.data, key.data)), batch, jnp.where(enough, spare, -1)
+
+
+def _learn(
+    state: BufferState,
+    key: Key,
+    flat: FlatBuffer,
+    beta: Scalar | None,
+    recent: Count | None,
+    carry: PyTree,
+    update: Update,
+    shape: Shape,
+    replace: bool,
+    times: int,
+) -> PyTree:
+    def one_round(before: PyTree, _: None) -> PyTree:
+        state, key, carry = before
+        key, batch, spare = _draw(state, key, flat, beta, recent, shape, replace)
+        carry, priorities, aux = updated(update, carry, batch)
+        if priorities is not None:
+            state = flat.buffer()._prepare_update(state, batch.ids, priorities).apply(state)
+        return (state, key, carry), (aux, spare)
+
+    if times == 1:
+        (state, key, carry), (aux, spare) = one_round((state, key, carry), None)
+        return state, (key, (carry, jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), aux)), spare)
+    (state, key, carry), (aux, spares) = jax.lax.scan(one_round, (state, key, carry), length=times)
+    return state, (key, (carry, aux), spares.min())
 
 
 def _take(state: QueueState, n: int, partial: bool) -> PyTree:

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from typing_extensions import TypeVar
 
 from jaxreplay.base.settings import check_size, is_tracing
-from jaxreplay.base.types import PyTree
+from jaxreplay.base.types import ArrayLike, PyTree
 from jaxreplay.base.validation import spec_of
 from jaxreplay.buffers.any_buffer import AnyBuffer
 from jaxreplay.buffers.batch import Batch, NotEnoughData
 from jaxreplay.host.calls import FlatBuffer, Key
 from jaxreplay.host.in_place_state import InPlaceState, Supply
 from jaxreplay.host.placement import Placement, Router
+from jaxreplay.writing.write import NOTHING, Write
 
 BatchT = TypeVar("BatchT", bound=Batch, covariant=True)
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -98,6 +99,16 @@ class Core:
     def _needs(self, method: Callable[..., object]) -> None:
         """Raises `AttributeError`, as a read does by itself, if the buffer has no such method."""
         getattr(self._buffer, method.__name__)
+
+    @in_turn
+    def _update(self, ids: ArrayLike, priorities: ArrayLike) -> None:
+        in_place = self._allocated()
+        if (write := self._buffer._prepare_update(in_place.like, ids, priorities)) is not NOTHING:
+            self._write(in_place, write)
+
+    def _write(self, in_place: InPlaceState, write: Write) -> None:
+        in_place.write(self._placement.arguments(write))
+        self._in_place = in_place
 
     def _go_on_with(self, in_place: InPlaceState, key: jax.Array) -> None:
         """Replaces the state. The key is placed anew, since a draw leaves it on the device of the old state."""

@@ -4,10 +4,14 @@
 # mypy: no-warn-return-any
 
 import contextlib
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
 
 from jaxreplay.base.settings import Scalar, check_size, enable_x64, is_x64
-from jaxreplay.base.types import ArrayLike
+from jaxreplay.base.types import ArrayLike, PyTree
 from jaxreplay.buffers import choices
 from jaxreplay.buffers.batch import NotEnoughData
 from jaxreplay.buffers.episode import EpisodeBuffer, StepBatch
@@ -16,9 +20,15 @@ from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.host import calls
 from jaxreplay.host.calls import Key
 from jaxreplay.host.core import BatchT, in_turn, refuse_traces
-from jaxreplay.host.in_place_state import Call
+from jaxreplay.host.in_place_state import CannotShare
 from jaxreplay.host.prefetching import Batches
+from jaxreplay.host.programs import Call, is_watched
 from jaxreplay.host.read_methods import ReadMethods
+
+Carry = TypeVar("Carry")
+Aux = TypeVar("Aux")
+
+_updated = jax.jit(calls.updated, static_argnums=0)
 
 
 class DrawMethods(ReadMethods[BatchT]):
@@ -36,7 +46,77 @@ class DrawMethods(ReadMethods[BatchT]):
         """
         self._needs(Buffer.sample)
         shape = self._buffer._check_draw(batch_size, beta, replace, recent)
-        return self._draw(calls.sample(shape, bool(replace)), beta, recent, 1 if replace else shape[-1])
+        call = calls.sample(shape, bool(replace))
+        return self._placement.batch(self._draw(call, beta, recent, 1 if replace else shape[-1]))
+
+    def learn(
+        self,
+        update: Callable[[Carry, BatchT], tuple[Carry, ArrayLike | None, Aux]],
+        carry: Carry,
+        batch_size: int | tuple[int, int],
+        *,
+        times: int = 1,
+        beta: Scalar | None = None,
+        replace: bool = True,
+        recent: int | None = None,
+    ) -> tuple[Carry, Aux]:
+        """Does `times` rounds of `sample`, your `update` and `update_priorities`, in one compiled program.
+
+        The steps that wait on the host go in with it, so a step of a Python loop costs one dispatch. It compiles once
+        for each `update`, as `jax.jit` does: define that outside the loop, and put whatever changes in `carry`.
+
+        It makes separate calls, with the same results, if the batches or `carry` are on other devices than the store,
+        if `update` calls back into Python, and under `jax_debug_nans` or `jax.disable_jit`. An error in `update` loses
+        no data.
+
+        Args:
+            update: A pure function from a carry and a batch to the next carry, the batch's new priorities or None, and
+                any pytree `aux`, such as a loss. A `RankedBuffer` takes those priorities as scores. With `times` above
+                1, the carry must keep its structure, shapes and dtypes.
+            carry: A pytree of arrays, such as parameters and an optimizer's state. It is not donated.
+            batch_size: As for `sample`.
+            times: How many rounds to do. Each draws by the priorities that the one before has set.
+            beta: As for `sample`.
+            replace: As for `sample`.
+            recent: As for `sample`.
+
+        Returns:
+            The last carry, and each round's `aux` stacked along a leading axis `[times]`.
+
+        Raises:
+            NotEnoughData: If `sample` would.
+
+        Examples:
+            >>> import numpy as np, jaxreplay as jxr
+            >>> replay = jxr.Stateful(jxr.ItemBuffer(100, sampler=jxr.Prioritized()))
+            >>> replay.extend(np.full(10, 8.0))
+            >>> def update(mean, batch):
+            ...     errors = batch.data - mean
+            ...     return mean + errors.mean() / 2, errors, errors.mean()
+            >>> mean, errors = replay.learn(update, 0.0, 4, times=3)
+            >>> float(mean), errors.tolist()
+            (7.0, [8.0, 4.0, 2.0])
+        """
+        self._needs(Buffer.sample)
+        shape = self._buffer._check_draw(batch_size, beta, replace, recent)
+        check_size("times", times)
+        if not (callable(update) and isinstance(update, Hashable)):
+            raise TypeError(f"update: expected a function, got {type(update).__name__}. Put a model in the carry.")
+        if not (self._placement.moves_batches or is_watched() or cast(Any, jax.config).jax_disable_jit):
+            call = calls.learn(update, shape, bool(replace), int(times))
+            try:
+                return self._draw(call, beta, recent, 1 if replace else shape[-1], carry)
+            except CannotShare:
+                pass
+        refuse_traces(carry)
+        each = []
+        for _ in range(times):
+            batch = self.sample(batch_size, beta=beta, replace=replace, recent=recent)
+            carry, priorities, aux = _updated(update, carry, batch)
+            if priorities is not None:
+                self._update(batch.ids, priorities)
+            each.append(aux)
+        return carry, jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
 
     def sample_steps(self, batch_size: int | tuple[int, int], *, recent: int | None = None) -> StepBatch:
         """Draws steps with a fresh key, as [`EpisodeBuffer.sample_steps`][jaxreplay.EpisodeBuffer.sample_steps] does.
@@ -44,7 +124,7 @@ class DrawMethods(ReadMethods[BatchT]):
         The batch's leaves start with the axes `[batch_size]`, or `[num_batches, batch_size]` if you pass that pair.
         """
         self._needs(EpisodeBuffer.sample_steps)
-        return self._draw(calls.sample_steps(choices.batch_shape(batch_size)), None, recent, 0)
+        return self._placement.batch(self._draw(calls.sample_steps(choices.batch_shape(batch_size)), None, recent, 0))
 
     def batches(self, batch_size: int | tuple[int, int], *, prefetch: int = 2, **options: Any) -> Batches[BatchT]:
         """Returns an endless iterator of batches like those of `sample`, which a thread draws ahead.
@@ -101,24 +181,24 @@ class DrawMethods(ReadMethods[BatchT]):
         self._key = following
         return goals
 
-    def _draw(self, call: Call, beta: Scalar | None, recent: int | None, needed: int) -> Any:
-        """The batch of a call that needs `needed` items to choose from, or `NotEnoughData`."""
-        refuse_traces(options := (beta, recent))
+    def _draw(self, call: Call, beta: Scalar | None, recent: int | None, needed: int, *more: PyTree) -> Any:
+        """The result of a call that needs `needed` items to choose from, or `NotEnoughData`."""
+        refuse_traces((options := (beta, recent), more))
         if beta is not None or recent is not None:
             options = self._placement.arguments(calls.draw_options(beta, recent))
         while True:
             with self._lock:
                 in_place = self._allocated()
-                self._key, batch, spare = in_place.run(call, self._key, self._settings, *options)
+                self._key, result, spare = in_place.run(call, self._key, self._settings, *options, *more)
                 # JAX runs a program where its committed arguments are, so such a key would pull the store after it.
                 if self._key.data.committed and not in_place.is_committed:
                     self._key = Key.of(self._key.typed())
                 steps, supply = in_place.steps, in_place.supply
             # Reading `spare` waits for the device. So it is done outside the lock, and only if there may be too little.
             if needed <= 1 and supply.lasts(steps):
-                return self._placement.batch(batch)
+                return result
             if (spare := int(spare)) >= 0:
                 supply.note(steps, spare)
-                return self._placement.batch(batch)
+                return result
             with self._lock:  # raises, unless another thread has added enough since
                 choices.require_enough(self._allocated().state(), self._buffer.min_size, recent, needed)

@@ -1,30 +1,34 @@
 """A state that is updated in place from Python: its arrays, the appends that wait, and its compiled programs."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, cast
+from collections.abc import Callable, Hashable
+from typing import Any, cast
 
 import jax
 
 from jaxreplay.base.node import check_state
-from jaxreplay.base.ordering import finish_first
 from jaxreplay.base.settings import enable_x64, is_tracing, is_x64
 from jaxreplay.base.types import PyTree
+from jaxreplay.host.programs import Call, Plan, Program, is_watched, unwatched
 from jaxreplay.host.shielding import Shield
 from jaxreplay.host.staging import Packing, Stage
+from jaxreplay.host.strokes import OPEN, Guard, Missed, call_and_keep
 from jaxreplay.host.validated_shapes import ValidatedShapes
 from jaxreplay.states.buffer_states import State
 from jaxreplay.writing.write import Append, Write
 
 _MOST_FUSED = 8  # so many waiting rows share a program with a call. Each further size would compile the call again
+_MOST_PROGRAMS = 256  # a user who passes `learn` a new function at each call must not fill the memory
+_CONFIG = cast(Any, jax.config)
+_NOTHING = Call(lambda state: None)
+_APPLY = Call(lambda state, write: (write.apply(state), None), writes=True)
+
+Ready = tuple[Program, int]  # a program, and the number of the state's shardings after it
 
 
-class Call(NamedTuple):
-    """`function(state, *arguments, *options)` gives a result, or with `writes` the next state and a result."""
-
-    function: Callable[..., Any]
-    options: tuple[Hashable, ...] = ()
-    writes: bool = False
+class CannotShare(Exception):
+    """The user's code in a call must not share a program with the state. Nothing has changed."""
 
 
 class Supply:
@@ -45,7 +49,8 @@ class InPlaceState:
     """A state that no exception at any moment can lose, or leave with half a write.
 
     Threads take turns by a lock of the caller's. A signal handler may call `state` between any two lines here, which
-    sends the waiting rows to the device and donates the arrays. So only a shielded step hands either to a program.
+    sends the waiting rows to the device and donates the arrays. So the arrays and the count of the bytes sent change
+    together, as one entry of `_now`. A program's result goes there in one stroke, or else behind the shield.
 
     The state is kept as a flat list, since JAX takes longer to rebuild its nodes than to run a small step.
 
@@ -57,16 +62,24 @@ class InPlaceState:
 
     def __init__(self, state: State, again: Callable[[], State] | None = None) -> None:
         """`again` makes the same state anew, if it is one from `init`."""
-        self._arrays, self._structure = jax.tree.flatten(state)
+        arrays, self._structure = jax.tree.flatten(state)
         self.like: Any = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), state)
         self._again, self._shield, self._stage = again, Shield(), Stage(Packing.of(state))
         self.steps, self.supply, self._validated = 0, Supply(), ValidatedShapes(self._stage.packing)
         self._x64 = is_x64()  # rows may still be waiting when the `with` block that turned it on has ended
         self._append: Callable[..., State] | None = None
-        self._programs: dict[Hashable, tuple[Callable[..., Any], int]] = {}
+        # By a call and the types of its arguments; and by the call alone, the latest that it ran.
+        self._programs: dict[Hashable, Ready | None] = {}
+        self._latest: dict[Hashable, Ready] = {}
         # A state that is committed to no device moves to wherever a write's arguments are, and then needs other
-        # programs. `_places` numbers the shardings that its arrays have had, and `_where` is the present number.
-        self._where, self._places = 0, {tuple(array.sharding for array in self._arrays): 0}
+        # programs. `_places` numbers the shardings that its arrays have had.
+        self._places = {tuple(array.sharding for array in arrays): 0}
+        # Its one entry has a program's outputs, how many staged bytes have been sent, and the number of the shardings.
+        self._now: collections.deque[PyTree] = collections.deque([((arrays, []), 0, 0)], 1)
+
+    @property
+    def _arrays(self) -> list[jax.Array]:
+        return self._now[0][0][0]  # type: ignore[no-any-return]
 
     def state(self) -> Any:
         """The state with every write in it. A later one donates it."""
@@ -86,7 +99,7 @@ class InPlaceState:
         """Frees a state that was never written, until a call needs it. Tells whether there is nothing to lose."""
         self._shield.settle()
         if self._again is not None:
-            self._arrays = []
+            self._arrays.clear()
         return not self._arrays or self._arrays[0].is_deleted()
 
     def stage(self, write: Append, given: PyTree = None) -> None:
@@ -108,14 +121,13 @@ class InPlaceState:
 
     def run(self, call: Call, *arguments: PyTree) -> Any:
         """The result of a call that comes after the appends that wait. If those are few, one program does both."""
-        self._flush(_MOST_FUSED)
-        return self._dispatch(call, arguments)
+        return self._dispatch(call, arguments, self._flush(_MOST_FUSED))
 
     def _put(self, rows: bytearray | memoryview) -> None:
         self._wake()
         self._again, self.steps = None, self.steps + len(rows) // self._stage.row_bytes * self._stage.packing.envs
         self._stage.put(rows)
-        if len(self._stage) >= self._stage.sizes[-1]:
+        if self._stage.waiting(self._now[0][1]) >= self._stage.sizes[-1]:
             self._flush(0)
 
     def _wake(self) -> None:
@@ -123,96 +135,80 @@ class InPlaceState:
         self._shield.settle()
         if not self._arrays and self._again is not None:
             with jax.ensure_compile_time_eval() if is_tracing() else contextlib.nullcontext():
-                self._arrays = jax.tree.leaves(self._again())
-        if self._arrays[0].is_deleted():
-            check_state(jax.tree.unflatten(self._structure, self._arrays), State)
+                self._arrays[:] = jax.tree.leaves(self._again())
+        # A handler may donate the arrays at any moment, but it then keeps their successors.
+        if (arrays := self._arrays)[0].is_deleted() and arrays is self._arrays:
+            check_state(jax.tree.unflatten(self._structure, arrays), State)
 
-    def _flush(self, down_to: int) -> None:
+    def _flush(self, down_to: int) -> int:
+        """Sends rows until at most so many wait, and gives the size in which those would go."""
         self._wake()
-        while len(self._stage) > min(down_to, self._stage.sizes[-1]):
-            self._dispatch(_NOTHING, ())
+        while (rows := self._stage.waiting(self._now[0][1])) > min(down_to, self._stage.sizes[-1]):
+            self._dispatch(_NOTHING, (), self._stage.size_for(rows))
+        return self._stage.size_for(rows)
 
-    def _dispatch(self, call: Call, arguments: tuple[PyTree, ...]) -> Any:
-        stage, (leaves, structure) = self._stage, jax.tree.flatten(arguments)
-        size = stage.next_size()
-        writes = bool(size or call.writes)
-        context = self._where, cast(Any, jax.config).jax_default_device, jax.sharding.get_abstract_mesh()
-        key = call, size, context, structure, *[(x.shape, x.dtype, getattr(x, "sharding", None)) for x in leaves]
-        if (found := self._programs.get(key)) is None:
-            found = self._programs[key] = self._compile(call, size, leaves, structure, writes)
-        program, where = found
-        if not writes:
-            return program(self._arrays, None, leaves)[1]
+    def _dispatch(self, call: Call, arguments: tuple[PyTree, ...], size: int) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        settings = _CONFIG.jax_enable_x64, _CONFIG.jax_default_device, _CONFIG.jax_default_matmul_precision
+        kind = call, size, structure, self._now[0][2], settings, jax.sharding.get_abstract_mesh()
+        # JAX compares the arguments' types in C++, and so finds out sooner than we could whether the latest still fits.
+        if (latest := self._latest.get(kind)) is not None:
+            try:
+                return self._in_a_stroke(latest, size, leaves)
+            except Missed:
+                pass
+        if len(self._programs) >= _MOST_PROGRAMS:
+            self._programs, self._latest = {}, {}
+        key = kind, *map(_type_and_place, leaves)
+        if key not in self._programs:
+            self._programs[key] = self._compile(call, size, leaves, structure)
+        if (ready := self._programs[key]) is None:
+            raise CannotShare
+        if not (size or call.writes):
+            return jax.tree.unflatten(ready[0].result, ready[0].compiled(self._arrays, None, leaves, OPEN)[1])
+        self._latest[kind], self._again, x64 = ready, None, is_x64()
 
         def step() -> Any:
-            with _unwatched():
-                self._arrays, result = program(self._arrays, stage.oldest(size) if size else None, leaves)
-            self._again, self._where = None, where
-            stage.drop(size)
-            return result
+            with unwatched(), enable_x64(x64):  # another thread has JAX's global settings
+                return self._write(ready, ready[0].compiled, size, leaves, is_guarded=False)
 
         return self._shield.run(step)
 
-    def _compile(
-        self, call: Call, size: int, leaves: list[PyTree], structure: Any, writes: bool
-    ) -> tuple[Callable[..., Any], int]:
-        """Returns a program, and what `_where` will be after it has run.
+    def _in_a_stroke(self, ready: Ready, size: int, leaves: list[PyTree]) -> Any:
+        if (in_c := ready[0].in_c) is None or is_watched():
+            raise Missed
+        return self._write(ready, in_c, size, leaves, is_guarded=True)
 
-        This is done before the shielded step, so that it can be interrupted and sees the caller's JAX settings.
-        """
-        plan = _Plan(self._structure, structure, call, self._stage.packing, self._append if size else None)
+    def _write(self, ready: Ready, run: Callable[..., Any], size: int, leaves: list[PyTree], is_guarded: bool) -> Any:
+        entries = self._stage.entries()  # first, so that they have all that `now` has not sent
+        (arrays, _), sent, _ = now = self._now[0]
+        rows, sent = self._stage.oldest(entries, sent, size)
+        guard = Guard(self._now, now) if is_guarded else OPEN
+        _, results = call_and_keep(self._now, run, (arrays, rows, leaves, guard), sent, ready[1])
+        result = jax.tree.unflatten(ready[0].result, results)
+        results.clear()  # they are the caller's to free
+        self._stage.forget(sent)
+        return result
+
+    def _compile(self, call: Call, size: int, leaves: list[PyTree], structure: Any) -> Ready | None:
+        """This is done before the shielded step, so that it can be interrupted and sees the caller's JAX settings."""
+        plan = Plan(self._structure, structure, call, self._stage.packing, self._append if size else None)
         arrays = [
             jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding if x.committed else None) for x in self._arrays
         ]
-        rows, jitted = self._stage.spec(size) if size else None, _donating if writes else _reading
-        with _unwatched(), enable_x64(self._x64 or is_x64()):
-            program = _also_in_a_handler(lambda: jitted.lower(arrays, rows, leaves, plan=plan).compile())
-        shardings = tuple(program.output_shardings[0] or ())
-        return program, self._places.setdefault(shardings, len(self._places))
+        if call.has_users_code:
+            # JAX would move the store to the devices of the user's arrays.
+            places = {frozenset(x.devices()) for x in leaves if isinstance(x, jax.Array) and x.committed}
+            if places - {frozenset(self._arrays[0].sharding.device_set)} or self._x64 > is_x64():
+                return None
+        with enable_x64(self._x64 or is_x64()):
+            program = Program.of(plan, arrays, self._stage.spec(size) if size else None, leaves)
+        if program.may_raise:
+            return None
+        return program, self._places.setdefault(tuple(program.compiled.output_shardings[0]), len(self._places))
 
 
-def _also_in_a_handler(compile_program: Callable[[], Any]) -> Any:
-    """Compiles, even in a signal handler that has interrupted JAX while it was tracing one of the same functions.
-
-    JAX takes that for a recursion, since its caches have an unfinished entry for the same shapes and settings. So the
-    second try changes the precision of matrix products, which a buffer has none of, and gets entries of its own.
-    """
-    try:
-        return compile_program()
-    except RecursionError:
-        with jax.default_matmul_precision("F32_F32_F32"):
-            return compile_program()
-
-
-@contextlib.contextmanager
-def _unwatched() -> Iterator[None]:
-    """Turns off JAX's checks for NaN and infinity. They would raise after the state was donated, and so lose it."""
-    with jax.debug_nans(False), jax.debug_infs(False):
-        yield
-
-
-class _Plan(NamedTuple):
-    """The static argument of `_program`."""
-
-    state: Any  # the state's structure
-    arguments: Any  # the structure of the call's arguments
-    call: Call
-    packing: Packing
-    append: Callable[..., State] | None
-
-
-def _program(arrays: list[jax.Array], rows: jax.Array | None, leaves: list[PyTree], plan: _Plan) -> PyTree:
-    state, arguments = jax.tree.unflatten(plan.state, arrays), jax.tree.unflatten(plan.arguments, leaves)
-    if plan.append is not None and rows is not None:
-        append = Write(plan.append, plan.packing.unpack(rows)).apply
-        state = finish_first(append, state) if plan.call.writes else append(state)
-    result = plan.call.function(state, *arguments, *plan.call.options)
-    if plan.call.writes:
-        state, result = result
-    return jax.tree.leaves(state) if plan.call.writes or rows is not None else None, result
-
-
-_reading = jax.jit(_program, static_argnames="plan")
-_donating = jax.jit(_program, static_argnames="plan", donate_argnums=0)
-_NOTHING = Call(lambda state: None)
-_APPLY = Call(lambda state, write: (write.apply(state), None), writes=True)
+def _type_and_place(leaf: PyTree) -> tuple[object, ...]:
+    if isinstance(leaf, jax.Array):
+        return leaf.shape, leaf.dtype, getattr(leaf, "weak_type", False), leaf.sharding, leaf.committed
+    return type(leaf), getattr(leaf, "shape", None), getattr(leaf, "dtype", None)

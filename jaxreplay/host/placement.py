@@ -67,6 +67,10 @@ class Placement:
         placed: Tree = jax.tree.map(place, tree)
         return placed
 
+    @property
+    def moves_batches(self) -> bool:
+        return self._to_default if self._batch is None else self._batch != self._store
+
     def batch(self, tree: Tree) -> Tree:
         placed: Tree = tree
         if self._batch is not None:

@@ -1,6 +1,5 @@
 """Appends that wait on the host as bytes, so that any number of them reach the device in one transfer."""
 
-import collections
 import math
 from typing import NamedTuple
 
@@ -63,48 +62,55 @@ class Packing(NamedTuple):
         return jax.tree.unflatten(structure, map(take, leaves, self.starts, self.sizes))
 
 
+Entry = tuple[bytearray | memoryview, int]  # rows, and the count of all bytes ever staged up to their end
+
+
 class Stage:
-    """Rows in the order of their calls. They leave in a few fixed sizes, so that few programs are compiled."""
+    """Rows in the order of their calls. They leave in a few fixed sizes, so that few programs are compiled.
+
+    Its owner counts how many of the bytes it has `sent`, since that must change together with the state.
+    """
 
     def __init__(self, packing: Packing) -> None:
         self.packing, self.row_bytes = packing, packing.row_bytes
         self.sizes = [size for size in _SIZES if size == 1 or size * self.row_bytes <= _MOST_BYTES]
-        # Each entry has rows, and the count of all bytes ever staged up to their end, so one `append` records a call.
-        # There is always an entry, since a signal handler may send all rows off while these methods read the last.
-        self._entries: collections.deque[tuple[bytearray | memoryview, int]] = collections.deque([(bytearray(), 0)])
-        self._gone = 0  # how many of those bytes have been sent
+        # One `append` records a call. There is always an entry, so that the count is never lost.
+        self._entries: list[Entry] = [(bytearray(), 0)]
 
-    def __len__(self) -> int:
-        return (self._entries[-1][1] - self._gone) // self.row_bytes
+    def waiting(self, sent: int) -> int:
+        return (self._entries[-1][1] - sent) // self.row_bytes
 
     def put(self, rows: bytearray | memoryview) -> None:
         if rows:
             self._entries.append((rows, self._entries[-1][1] + len(rows)))
 
-    def next_size(self) -> int:
-        """The least size that takes all rows, or else the largest. It is 0 without any."""
-        rows = len(self)
+    def size_for(self, rows: int) -> int:
+        """The least size that takes so many rows, or else the largest. It is 0 without any."""
         return rows if rows < 2 else next((size for size in self.sizes if size >= rows), self.sizes[-1])
 
     def spec(self, size: int) -> jax.ShapeDtypeStruct:
-        """The shape and dtype of `oldest(size)`."""
+        """The shape and dtype of the rows from `oldest`."""
         return jax.ShapeDtypeStruct((size, self.row_bytes // _WORD.itemsize), _WORD)
 
-    def oldest(self, size: int) -> HostArray:
-        """The words of `size` rows, padded with masked ones. They stay until `drop`."""
-        parts, stop = [], self._gone + size * self.row_bytes
-        for rows, end in self._entries:
-            parts.append(rows[max(self._gone - end + len(rows), 0) : stop - end + len(rows)])
+    def entries(self) -> tuple[Entry, ...]:
+        """A snapshot, which a signal handler cannot change."""
+        return tuple(self._entries)
+
+    def oldest(self, entries: tuple[Entry, ...], sent: int, size: int) -> tuple[HostArray | None, int]:
+        """The words of the next `size` rows, padded with masked ones, and the count of bytes sent after them."""
+        if not size:
+            return None, sent
+        parts, stop = [], sent + size * self.row_bytes
+        for rows, end in entries:
+            parts.append(rows[max(sent - end + len(rows), 0) : stop - end + len(rows)])
             if end >= stop:
                 break
-        return np.frombuffer(b"".join(parts).ljust(size * self.row_bytes, b"\0"), _WORD).reshape(size, -1)
+        words = b"".join(parts)
+        return np.frombuffer(words.ljust(size * self.row_bytes, b"\0"), _WORD).reshape(size, -1), sent + len(words)
 
-    def drop(self, size: int) -> None:
-        self._gone += min(size, len(self)) * self.row_bytes
-        if not len(self):
-            self._entries.append((bytearray(), self._gone))
-        while len(self._entries) > 1 and self._entries[0][1] <= self._gone:
-            self._entries.popleft()
+    def forget(self, sent: int) -> None:
+        """Frees the rows that have been sent. The list stays the same one, since this may interrupt a `put`."""
+        self._entries[:] = [(bytearray(), sent), *[entry for entry in self.entries() if entry[1] > sent]]
 
 
 def _padded(size: int) -> int:

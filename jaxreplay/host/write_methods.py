@@ -20,10 +20,10 @@ from jaxreplay.buffers.rollout import RolloutBuffer
 from jaxreplay.buffers.slot_buffer import SlotBuffer
 from jaxreplay.host import calls
 from jaxreplay.host.core import BatchT, Core, in_turn
-from jaxreplay.host.in_place_state import InPlaceState, Supply
+from jaxreplay.host.in_place_state import Supply
 from jaxreplay.storage.store import Noted
 from jaxreplay.writing import appends, rollouts
-from jaxreplay.writing.write import NOTHING, Append, Write
+from jaxreplay.writing.write import Append
 
 
 class WriteMethods(Core, Generic[BatchT]):
@@ -87,7 +87,6 @@ class WriteMethods(Core, Generic[BatchT]):
         in_place = self._in_place or self._allocate(example_in(data, axes))
         self._write(in_place, rollouts.add_at(in_place.state(), data, *self._placement.unchecked((step, env))))
 
-    @in_turn
     def update_priorities(self, ids: ArrayLike, priorities: ArrayLike) -> None:
         """Sets priorities, as [`Buffer.update_priorities`][jaxreplay.Buffer.update_priorities] does.
 
@@ -96,7 +95,6 @@ class WriteMethods(Core, Generic[BatchT]):
         self._needs(Buffer.update_priorities)
         self._update(ids, priorities)
 
-    @in_turn
     def update_scores(self, ids: ArrayLike, scores: ArrayLike) -> None:
         """Sets scores, as [`RankedBuffer.update_scores`][jaxreplay.RankedBuffer.update_scores] does.
 
@@ -172,11 +170,6 @@ class WriteMethods(Core, Generic[BatchT]):
             raise TypeError("scores: a RankedBuffer needs one for each entry.")
         return Noted(data, np.asarray(self._key.data) if wanted == "key" else given[wanted])
 
-    def _update(self, ids: ArrayLike, priorities: ArrayLike) -> None:
-        in_place = self._allocated()
-        if (write := self._buffer._prepare_update(in_place.like, ids, priorities)) is not NOTHING:
-            self._write(in_place, write)
-
     @in_turn
     def _append(self, data: PyTree, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool) -> None:
         """A first call allocates the state, which is kept only if the call succeeds."""
@@ -190,7 +183,3 @@ class WriteMethods(Core, Generic[BatchT]):
             self._in_place = in_place
         else:
             self._write(in_place, write)
-
-    def _write(self, in_place: InPlaceState, write: Write) -> None:
-        in_place.write(self._placement.arguments(write))
-        self._in_place = in_place

@@ -47,21 +47,28 @@ def saved(monkeypatch):
     return states
 
 
+def unchanged(carry, batch):
+    return carry, None, None
+
+
 CALLS = {
     "add": (lambda replay: replay.add(2), 1),
     "long extend": (lambda replay: replay.extend(np.arange(2, 515)), 513),
     "on the device": (lambda replay: replay.add(jax.device_put(np.int32(2))), 1),
     "sample": (lambda replay: replay.sample(2), 0),
+    "learn": (lambda replay: replay.learn(unchanged, 0.0, 2), 0),
 }
 
 
+@pytest.mark.parametrize("is_warm", [False, True], ids=["shielded", "in one stroke"])
 @pytest.mark.parametrize("name", CALLS)
-def test_a_save_at_each_line_of_a_call_holds_it_wholly_or_not_at_all(name, saved):
+def test_a_save_at_each_line_of_a_call_holds_it_wholly_or_not_at_all(name, is_warm, saved):
     (call, added), replay, outcomes = CALLS[name], jxr.Stateful(BUFFER), set()
     for line in itertools.count():
         replay.clear()
         replay.add(0), replay.add(1)  # these wait on the host
-        replay._in_place._programs.clear()  # so that the lines which compile are among those tried
+        if not is_warm:  # so that the lines which compile are among those tried
+            replay._in_place._programs.clear(), replay._in_place._latest.clear()
         with interrupted(lambda: replay.save("unused"), "host", line):
             call(replay)
         assert entries(BUFFER, replay.state) == list(range(2 + added))
