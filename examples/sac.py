@@ -75,17 +75,18 @@ class SAC:
         excess_entropy = jax.lax.stop_gradient(self.action_size - log_prob.mean())
         return critic_loss.mean() + actor_loss.mean() + params["log_temperature"] * excess_entropy
 
+    def update(self, state, batch):
+        """The next state, with no priorities and nothing to report, as `Stateful.learn` takes it."""
+        key, loss_key = jax.random.split(state.key)
+        grads = jax.grad(self.loss)(state.params, state.target_critics, batch, loss_key)
+        updates, optimizer = self.optimizer.update(grads, state.optimizer)
+        params = optax.apply_updates(state.params, updates)
+        target_critics = optax.incremental_update(params["critics"], state.target_critics, 0.01)
+        return State(params, target_critics, optimizer, key), None, None
+
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
     def learn(self, state, batches):
-        def update(state, batch):
-            key, loss_key = jax.random.split(state.key)
-            grads = jax.grad(self.loss)(state.params, state.target_critics, batch, loss_key)
-            updates, optimizer = self.optimizer.update(grads, state.optimizer)
-            params = optax.apply_updates(state.params, updates)
-            target_critics = optax.incremental_update(params["critics"], state.target_critics, 0.01)
-            return State(params, target_critics, optimizer, key), None
-
-        return jax.lax.scan(update, state, batches)[0]
+        return jax.lax.scan(lambda state, batch: (self.update(state, batch)[0], None), state, batches)[0]
 
     @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
     def explore(self, state, obs):

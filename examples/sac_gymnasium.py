@@ -67,7 +67,7 @@ def train(args, envs, agent):
         obs = step.obs
         replay.add(step.transition, mask=step.mask)
         if replay.can_sample():
-            state = agent.learn(state, replay.sample((NUM_ENVS, BATCH_SIZE)))
+            state, _ = replay.learn(agent.update, state, BATCH_SIZE, times=NUM_ENVS)
 
         totals += step.mask * step.transition.reward
         if (ended := step.transition.terminated | step.transition.truncated).any():

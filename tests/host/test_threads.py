@@ -27,6 +27,10 @@ def held(replay):
     return batch.data[batch.valid]
 
 
+def reweighted(carry, batch):
+    return carry, batch.weights, None
+
+
 def started():
     replay = jxr.Stateful(BUFFER)
     replay.add(pairs(0, 1)[0])
@@ -108,6 +112,7 @@ def test_two_hundred_interrupts_leave_each_call_whole():
         count, pending = count + pending, 0
         batch = replay.sample(4)
         replay.update_priorities(batch.ids, batch.weights)
+        replay.learn(reweighted, None, 4)
 
     for kind in [0, 1, 2, 3] * 2:
         turn(kind)
