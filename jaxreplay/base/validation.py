@@ -81,8 +81,9 @@ def _with_every_key(name: str, value: PyTree, like: PyTree) -> PyTree:
                 f"{name}[{unknown[0]!r}] is unexpected. Expected some of the keys {list(like)}, as in the example "
                 "given to init."
             )
-        named = dict(given)
-        given = [(path, named.get(path)) for path, _ in wanted]
+        # Only the mapping's own class knows in which order it flattens its keys.
+        keys = {position: key for key, position in jax.tree.unflatten(structure, range(len(wanted))).items()}
+        given = [(None, value.get(keys.get(position))) for position in range(len(wanted))]
     elif structure != found:
         raise ValueError(
             f"{name}: expected the structure {jax.tree.structure(like)}, got {jax.tree.structure(value)}. Pass the "

@@ -39,7 +39,8 @@ class RankedBuffer(SlotBuffer, leaves=("temperature", "staleness")):
     its `priorities`, and its `weights` are 1.
 
     Every call passes over the scores, and so does each entry of an add that beats the lowest score of a full buffer.
-    `update_scores` sorts them, as does an add while there is room. No call copies the stored entries.
+    `update_scores` sorts them, as does an add while there is room. Under `vmap` every add sorts, and each of its
+    entries makes that pass. No call copies the stored entries.
 
     Attributes:
         capacity: How many entries it holds.
@@ -135,7 +136,7 @@ class RankedBuffer(SlotBuffer, leaves=("temperature", "staleness")):
         return replacements.update_scores(ids, priorities)
 
     def _example_in(self, data: Noted, *, many: bool) -> PyTree:
-        return example_in(data.data, as_array("scores", data.note).ndim)
+        return example_in(data.data, max(as_array("scores", data.note).ndim, many))
 
     def _check_draw(
         self, batch_size: int | tuple[int, int], beta: Scalar | None, replace: bool, recent: Count | None

@@ -72,12 +72,14 @@ class Reservoir(SlotBuffer):
             state: The buffer's state.
             data: A pytree like the example, whose leaves may start with any axes `[*B]`. These are taken in row-major
                 order.
-            key: One PRNG key. Each entry's number is folded into it, so the same key may serve every call.
+            key: One PRNG key. Each entry's number is folded into it, so one key may serve every call until a
+                `clear`, after which it would keep the same positions again.
             mask: Bools `[*B]`, false for the entries to leave out. Those do not count towards `n`.
         """
         self._check(state)
         check_key(key)
-        return self._prepare_add(state, Noted(data, jax.random.key_data(key)), mask, None, many=False).apply(state)
+        entries = Noted(data, replacements.two_words(jax.random.key_data(key)))
+        return self._prepare_add(state, entries, mask, None, many=False).apply(state)
 
     def _prepare_add(
         self, state: ReservoirState, data: Noted, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool

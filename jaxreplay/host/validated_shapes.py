@@ -43,6 +43,7 @@ class ValidatedShapes:
             if path not in by_path or isinstance(leaf, np.ma.MaskedArray) or is_key(by_path[path][1]):
                 return
             (span, dtype), given = by_path[path], np.asarray(leaf).dtype
+            assert np.size(leaf) * dtype.itemsize == span.stop - span.start, "The validator reshaped this leaf."
             stays = given == dtype and type(leaf) is not int
             leaves.append(_Leaf(span, None if stays else dtype, dtype.kind == "b" or given.kind in "iu"))
         if len(self._known) >= _MOST:

@@ -22,7 +22,7 @@ from jaxreplay.host import calls
 from jaxreplay.host.core import BatchT, Core, in_turn
 from jaxreplay.host.in_place_state import Supply
 from jaxreplay.storage.store import Noted
-from jaxreplay.writing import appends, rollouts
+from jaxreplay.writing import appends, replacements, rollouts
 from jaxreplay.writing.write import Append
 
 
@@ -147,12 +147,15 @@ class WriteMethods(Core, Generic[BatchT]):
         if self._in_place is not None:
             self._in_place.supply = Supply()
             self._write(self._in_place, self._buffer._prepare_clear())
+            if self._buffer._note == "key":  # or a reservoir would keep the same positions again
+                self._key = self._key.split()[0]
 
     @in_turn
     def take(self, n: int, *, partial: bool = False) -> BatchT:
         """Removes a queue's oldest `n` entries, as [`Queue.take`][jaxreplay.Queue.take] does.
 
-        It returns only the batch, whose leaves start with the axis `[n]`.
+        It returns only the batch, whose leaves start with the axis `[n]`. Before the first `add` or `init` it raises
+        `NotEnoughData` even with `partial`, since it does not know the shapes of an entry.
         """
         self._needs(Queue.take)
         self._buffer._check_take(self._allocated().state(), n, partial)
@@ -168,7 +171,7 @@ class WriteMethods(Core, Generic[BatchT]):
                 raise TypeError(f"{name}: this {type(self._buffer).__name__} takes none.")
         if wanted == "scores" and scores is None:
             raise TypeError("scores: a RankedBuffer needs one for each entry.")
-        return Noted(data, np.asarray(self._key.data) if wanted == "key" else given[wanted])
+        return Noted(data, replacements.two_words(np.asarray(self._key.data)) if wanted == "key" else given[wanted])
 
     @in_turn
     def _append(self, data: PyTree, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool) -> None:

@@ -19,11 +19,15 @@ from jaxreplay.writing.write import NOTHING, Append, Write
 _ONE_EACH = "Give one score for each entry."
 
 
+def two_words(key_data: PyTree) -> PyTree:
+    """What `add_by_chance` takes of a PRNG key, whose kind decides how many words it has."""
+    return key_data[np.arange(2) % len(key_data)]
+
+
 def add_by_chance(state: ReservoirState, entries: Noted, mask: ArrayLike | None) -> Append:
-    """The note is the data of a PRNG key. Each row carries two words of it, so that `Stateful` can join rows."""
+    """The note is from `two_words`. Each row carries it, so that `Stateful` can join the rows of several calls."""
     data, chosen = _entries(state, entries.data, mask)
-    words = np if isinstance(entries.note, np.ndarray) else jnp
-    key = words.broadcast_to(words.resize(entries.note, 2), (*chosen.shape, 2))
+    key = (np if isinstance(entries.note, np.ndarray) else jnp).broadcast_to(entries.note, (*chosen.shape, 2))
     return Append(_add_by_chance, (Noted(data, key), chosen, None))
 
 

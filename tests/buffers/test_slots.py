@@ -195,6 +195,18 @@ def test_stateful_gives_a_reservoir_its_key_and_resumes(tmp_path):
         assert_same(each.state, RESERVOIR.add(expected, np.arange(5, 10), key=replay.key))
 
 
+def test_stateful_takes_a_key_of_four_words_and_a_new_one_after_clear():
+    replay, kept = jxr.Stateful(RESERVOIR), set()
+    replay.key = jax.random.key(1, impl="rbg")
+    for number in NUMBERS:
+        replay.add(number)
+    assert replay.get_all().data.tolist() == [10, 20, 30]
+    for _ in range(3):
+        replay.clear(), replay.extend(np.arange(8))
+        kept.add(tuple(replay.get_all().data.tolist()))
+    assert len(kept) == 3
+
+
 def test_stateful_scores_by_the_settings_that_it_has_at_each_call():
     replay = jxr.Stateful(jxr.RankedBuffer(3))
     replay.add(NUMBERS, scores=np.array([-1.0, 5.0, 2.0]))
@@ -235,6 +247,7 @@ def test_wrong_calls_say_why():
         (lambda: RANKED.size(reservoir), "expected the RankedState"),
         (lambda: jxr.Reservoir(4).size(reservoir), "capacity: the state was made with 3"),
         (lambda: jxr.Stateful(RANKED).add(1), "scores: a RankedBuffer needs"),
+        (lambda: jxr.Stateful(RANKED).extend(NUMBERS, scores=1.0), r"scores: expected shape \(3,\)"),
         (lambda: jxr.Stateful(RESERVOIR).add(1, scores=1.0), "scores: this Reservoir takes none"),
         (lambda: jxr.Stateful(RESERVOIR).add(1, priorities=1.0), "priorities: a Reservoir has none"),
         (lambda: jxr.convert(reservoir, RESERVOIR, RESERVOIR), "source: expected an ItemBuffer"),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from types import MappingProxyType
 from typing import NamedTuple
 
 import jax
@@ -96,10 +97,25 @@ def test_overwrite_leaves_alone_the_keys_that_are_left_out():
         CROSS.overwrite(state, ids, Step(None, {"thrice": np.array([-1, -2])}))
 
 
-@pytest.mark.parametrize("mapping", [dict, FrozenDict])
+@jax.tree_util.register_pytree_node_class
+class Backwards(dict):
+    """A mapping whose paths do not name its keys."""
+
+    def tree_flatten(self):
+        return [self[key] for key in sorted(self)[::-1]], tuple(sorted(self)[::-1])
+
+    @classmethod
+    def tree_unflatten(cls, keys, values):
+        return cls(zip(keys, values, strict=True))
+
+
+@pytest.mark.parametrize("mapping", [FrozenDict, Backwards])
 def test_so_does_every_other_buffer(mapping):
     example = mapping({"a": 1, "inner": {"b": 2, "c": 3}, "none": None})
-    step, part = jxr.Transition(0, 0, 0.0, 0, terminated=False, truncated=None, extras=example), {"inner": {"c": 9}}
+    step, part = (
+        jxr.Transition(0, 0, 0.0, 0, terminated=False, truncated=None, extras=example),
+        MappingProxyType({"inner": {"c": 9}}),
+    )
 
     @jax.jit
     def run():
