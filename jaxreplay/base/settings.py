@@ -119,6 +119,8 @@ def is_tracing() -> bool:
 
 def check_size(name: str, value: object, minimum: int = 1) -> None:
     """Requires a Python or NumPy integer of at least `minimum`: a setting that fixes a shape."""
+    if type(value) is int and value >= minimum:  # a Python loop comes here at every step
+        return
     if isinstance(value, jax.core.Tracer):
         raise TypeError(
             f"{name}: expected an int, got a traced value. It fixes a shape, so close over it, "

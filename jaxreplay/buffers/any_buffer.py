@@ -39,6 +39,11 @@ class AnyBuffer(Settings, abc.ABC):
         return True
 
     @property
+    def _keeps_priorities(self) -> bool:
+        """Whether a learner's number for each row of a batch changes the state."""
+        return False
+
+    @property
     def _env_shape(self) -> Shape:
         """The leading axes of one step."""
         return env_shape(getattr(self, "num_envs", None))

@@ -135,6 +135,10 @@ class RankedBuffer(SlotBuffer, leaves=("temperature", "staleness")):
     def _prepare_update(self, state: RankedState, ids: ArrayLike, priorities: ArrayLike) -> Write:
         return replacements.update_scores(ids, priorities)
 
+    @property
+    def _keeps_priorities(self) -> bool:
+        return True
+
     def _example_in(self, data: Noted, *, many: bool) -> PyTree:
         return example_in(data.data, max(as_array("scores", data.note).ndim, many))
 

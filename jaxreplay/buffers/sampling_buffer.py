@@ -14,6 +14,7 @@ from jaxreplay.buffers.batch import Batch
 from jaxreplay.items.offers import Items
 from jaxreplay.items.rule import Rule
 from jaxreplay.samplers.base import Sampler
+from jaxreplay.samplers.uniform import Uniform
 from jaxreplay.states.buffer_states import BufferState, FixedSettings
 from jaxreplay.storage.layout import Layout
 from jaxreplay.storage.store import RingStore
@@ -59,6 +60,10 @@ class SamplingBuffer(AnyBuffer, Generic[BatchT], leaves=("sampler", "min_size"))
     @property
     def _add_reads_state(self) -> bool:
         return self._rule.splits  # whether an episode grows too long depends on how long it is already
+
+    @property
+    def _keeps_priorities(self) -> bool:
+        return type(self.sampler) is not Uniform
 
     # A compiled method takes the buffer as a pytree, so it compiles once for all values of traceable settings.
 

@@ -65,9 +65,12 @@ def sample_steps(shape: Shape) -> Call:
     return Call(_draw, (shape, None))
 
 
-def learn(update: Update, shape: Shape, replace: bool, times: int) -> Call:
-    """Like `sample`, with a carry after the arguments. It gives the carry and the stacked `aux` in place of a batch."""
-    return Call(_learn, (update, shape, replace, times), writes=True, has_users_code=True)
+def learn(update: Update, shape: Shape, replace: bool, times: int, writes: bool) -> Call:
+    """Like `sample`, with a carry after the arguments. It gives the carry and the stacked `aux` in place of a batch.
+
+    `writes` says whether the buffer keeps priorities.
+    """
+    return Call(_learn, (update, shape, replace, times, writes), writes, has_users_code=True)
 
 
 def updated(update: Update, carry: PyTree, batch: PyTree) -> tuple[PyTree, PyTree, PyTree]:
@@ -129,20 +132,24 @@ def _learn(
     shape: Shape,
     replace: bool,
     times: int,
+    writes: bool,
 ) -> PyTree:
     def one_round(before: PyTree, _: None) -> PyTree:
-        state, key, carry = before
-        key, batch, spare = _draw(state, key, flat, beta, recent, shape, replace)
+        now, key, carry = before[0] if writes else state, *before[1:]
+        key, batch, spare = _draw(now, key, flat, beta, recent, shape, replace)
         carry, priorities, aux = updated(update, carry, batch)
         if priorities is not None:
-            state = flat.buffer()._prepare_update(state, batch.ids, priorities).apply(state)
-        return (state, key, carry), (aux, spare)
+            now = flat.buffer()._prepare_update(now, batch.ids, priorities).apply(now)
+        return (now if writes else None, key, carry), (aux, spare)
 
-    if times == 1:
-        (state, key, carry), (aux, spare) = one_round((state, key, carry), None)
-        return state, (key, (carry, jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), aux)), spare)
-    (state, key, carry), (aux, spares) = jax.lax.scan(one_round, (state, key, carry), length=times)
-    return state, (key, (carry, aux), spares.min())
+    start = state if writes else None, key, carry
+    if times == 1:  # without a loop, the carry may change its types
+        (new, key, carry), each = one_round(start, None)
+        aux, spares = jax.tree.map(lambda leaf: jnp.expand_dims(leaf, 0), each)
+    else:
+        (new, key, carry), (aux, spares) = jax.lax.scan(one_round, start, length=times)
+    result = key, (carry, aux), spares.min()
+    return (new, result) if writes else result
 
 
 def _take(state: QueueState, n: int, partial: bool) -> PyTree:

@@ -4,7 +4,7 @@
 # mypy: no-warn-return-any
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
@@ -100,10 +100,10 @@ class DrawMethods(ReadMethods[BatchT]):
         self._needs(Buffer.sample)
         shape = self._buffer._check_draw(batch_size, beta, replace, recent)
         check_size("times", times)
-        if not (callable(update) and isinstance(update, Hashable)):
+        if not callable(update) or update.__hash__ is None:
             raise TypeError(f"update: expected a function, got {type(update).__name__}. Put a model in the carry.")
         if not (self._placement.moves_batches or is_watched() or cast(Any, jax.config).jax_disable_jit):
-            call = calls.learn(update, shape, bool(replace), int(times))
+            call = calls.learn(update, shape, bool(replace), int(times), self._buffer._keeps_priorities)
             try:
                 return self._draw(call, beta, recent, 1 if replace else shape[-1], carry)
             except CannotShare:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Callable, Hashable
 from typing import Any, cast
 
@@ -13,18 +14,24 @@ from jaxreplay.base.types import PyTree
 from jaxreplay.host.programs import Call, Plan, Program, is_watched, unwatched
 from jaxreplay.host.shielding import Shield
 from jaxreplay.host.staging import Packing, Stage
-from jaxreplay.host.strokes import OPEN, Guard, Missed, call_and_keep
+from jaxreplay.host.strokes import OPEN, Guard, call_and_keep
 from jaxreplay.host.validated_shapes import ValidatedShapes
 from jaxreplay.states.buffer_states import State
 from jaxreplay.writing.write import Append, Write
 
 _MOST_FUSED = 8  # so many waiting rows share a program with a call. Each further size would compile the call again
 _MOST_PROGRAMS = 256  # a user who passes `learn` a new function at each call must not fill the memory
+_UNKNOWN: Any = object()
 _CONFIG = cast(Any, jax.config)
 _NOTHING = Call(lambda state: None)
 _APPLY = Call(lambda state, write: (write.apply(state), None), writes=True)
 
-Ready = tuple[Program, int]  # a program, and the number of the state's shardings after it
+
+@dataclasses.dataclass
+class _Ready:
+    program: Program
+    where: int  # the number of the state's shardings after it
+    tries_strokes: bool = True
 
 
 class CannotShare(Exception):
@@ -68,9 +75,7 @@ class InPlaceState:
         self.steps, self.supply, self._validated = 0, Supply(), ValidatedShapes(self._stage.packing)
         self._x64 = is_x64()  # rows may still be waiting when the `with` block that turned it on has ended
         self._append: Callable[..., State] | None = None
-        # By a call and the types of its arguments; and by the call alone, the latest that it ran.
-        self._programs: dict[Hashable, Ready | None] = {}
-        self._latest: dict[Hashable, Ready] = {}
+        self._programs: dict[Hashable, _Ready | None] = {}
         # A state that is committed to no device moves to wherever a write's arguments are, and then needs other
         # programs. `_places` numbers the shardings that its arrays have had.
         self._places = {tuple(array.sharding for array in arrays): 0}
@@ -150,47 +155,44 @@ class InPlaceState:
     def _dispatch(self, call: Call, arguments: tuple[PyTree, ...], size: int) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
         settings = _CONFIG.jax_enable_x64, _CONFIG.jax_default_device, _CONFIG.jax_default_matmul_precision
-        kind = call, size, structure, self._now[0][2], settings, jax.sharding.get_abstract_mesh()
-        # JAX compares the arguments' types in C++, and so finds out sooner than we could whether the latest still fits.
-        if (latest := self._latest.get(kind)) is not None:
-            try:
-                return self._in_a_stroke(latest, size, leaves)
-            except Missed:
-                pass
-        if len(self._programs) >= _MOST_PROGRAMS:
-            self._programs, self._latest = {}, {}
-        key = kind, *map(_type_and_place, leaves)
-        if key not in self._programs:
-            self._programs[key] = self._compile(call, size, leaves, structure)
-        if (ready := self._programs[key]) is None:
+        context = self._now[0][2], settings, jax.sharding.get_abstract_mesh()
+        key = call, size, structure, context, *map(_type_and_place, leaves)
+        if (ready := self._programs.get(key, _UNKNOWN)) is _UNKNOWN:
+            if len(self._programs) >= _MOST_PROGRAMS:
+                self._programs.clear()
+            ready = self._programs[key] = self._compile(call, size, leaves, structure)
+        if ready is None:
             raise CannotShare
+        program = ready.program
         if not (size or call.writes):
-            return jax.tree.unflatten(ready[0].result, ready[0].compiled(self._arrays, None, leaves, OPEN)[1])
-        self._latest[kind], self._again, x64 = ready, None, is_x64()
+            return jax.tree.unflatten(program.result, program.compiled(self._arrays, None, leaves, OPEN)[1])
+        if ready.tries_strokes and (in_c := program.in_c) is not None and not is_watched():
+            guard = Guard(self._now)
+            try:
+                return self._write(ready, in_c, size, leaves, guard)
+            except TypeError:
+                if not guard.has_refused:
+                    raise
+                ready.tries_strokes = False  # JAX never takes its path in C++ for arguments on which it has failed
+        self._again, x64 = None, is_x64()
 
         def step() -> Any:
             with unwatched(), enable_x64(x64):  # another thread has JAX's global settings
-                return self._write(ready, ready[0].compiled, size, leaves, is_guarded=False)
+                return self._write(ready, program.compiled, size, leaves, Guard())
 
         return self._shield.run(step)
 
-    def _in_a_stroke(self, ready: Ready, size: int, leaves: list[PyTree]) -> Any:
-        if (in_c := ready[0].in_c) is None or is_watched():
-            raise Missed
-        return self._write(ready, in_c, size, leaves, is_guarded=True)
-
-    def _write(self, ready: Ready, run: Callable[..., Any], size: int, leaves: list[PyTree], is_guarded: bool) -> Any:
-        entries = self._stage.entries()  # first, so that they have all that `now` has not sent
-        (arrays, _), sent, _ = now = self._now[0]
+    def _write(self, ready: _Ready, run: Callable[..., Any], size: int, leaves: list[PyTree], guard: Guard) -> Any:
+        entries = self._stage.entries()  # first, so that they have all that has not been sent
+        (arrays, _), sent, _ = guard.latest = self._now[0]
         rows, sent = self._stage.oldest(entries, sent, size)
-        guard = Guard(self._now, now) if is_guarded else OPEN
-        _, results = call_and_keep(self._now, run, (arrays, rows, leaves, guard), sent, ready[1])
-        result = jax.tree.unflatten(ready[0].result, results)
+        _, results = call_and_keep(self._now, run, (arrays, rows, leaves, guard), sent, ready.where)
+        result = jax.tree.unflatten(ready.program.result, results)
         results.clear()  # they are the caller's to free
         self._stage.forget(sent)
         return result
 
-    def _compile(self, call: Call, size: int, leaves: list[PyTree], structure: Any) -> Ready | None:
+    def _compile(self, call: Call, size: int, leaves: list[PyTree], structure: Any) -> _Ready | None:
         """This is done before the shielded step, so that it can be interrupted and sees the caller's JAX settings."""
         plan = Plan(self._structure, structure, call, self._stage.packing, self._append if size else None)
         arrays = [
@@ -205,7 +207,9 @@ class InPlaceState:
             program = Program.of(plan, arrays, self._stage.spec(size) if size else None, leaves)
         if program.may_raise:
             return None
-        return program, self._places.setdefault(tuple(program.compiled.output_shardings[0]), len(self._places))
+        return _Ready(
+            program, self._places.setdefault(tuple(program.compiled.output_shardings[0] or ()), len(self._places))
+        )
 
 
 def _type_and_place(leaf: PyTree) -> tuple[object, ...]:

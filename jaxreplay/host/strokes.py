@@ -17,10 +17,6 @@ import jax
 from jaxreplay.base.types import PyTree
 
 
-class Missed(Exception):
-    """The call cannot be made in one stroke, and has changed nothing."""
-
-
 def call_and_keep(
     kept: collections.deque[Any], function: Callable[..., Any], arguments: tuple[PyTree, ...], *beside: object
 ) -> Any:
@@ -33,25 +29,25 @@ def call_and_keep(
 class Guard:
     """A pytree without leaves, which JAX flattens before it runs a program.
 
-    With `kept`, it raises `Missed` unless C code that `call_and_keep` called is flattening it, and not JAX's Python. It
-    raises as well if `latest` is no longer the last entry, since a signal handler has then donated the arguments.
+    With `kept`, it *refuses* unless C code that `call_and_keep` called is flattening it, and not JAX's Python. It also
+    refuses if `latest` is no longer the last entry, since a signal handler has then donated the arguments.
+
+    It refuses by showing another structure than the program was compiled for, so that JAX raises a `TypeError`. An
+    exception from inside JAX's flattening would use up some of Python's recursion limit for good.
     """
 
-    __slots__ = "kept", "latest"
+    __slots__ = "has_refused", "kept", "latest"
 
-    def __init__(self, kept: collections.deque[Any] | None = None, latest: object = None) -> None:
-        self.kept, self.latest = kept, latest
+    def __init__(self, kept: collections.deque[Any] | None = None) -> None:
+        self.kept, self.has_refused = kept, False
+        self.latest: object = None
 
-    def flatten(self) -> tuple[tuple[()], None]:
-        if (kept := self.kept) is None:
-            return (), None
-        in_c = sys._getframe(1).f_code is call_and_keep.__code__
-        # No call may follow the comparison, since a handler could run after one.
-        return ((), None) if in_c and kept[-1] is self.latest else _miss()
-
-
-def _miss() -> Any:
-    raise Missed
+    def flatten(self) -> tuple[tuple[()], bool]:
+        if (kept := self.kept) is not None:
+            in_python = sys._getframe(1).f_code is not call_and_keep.__code__
+            # No call follows the comparison, since a handler could run after one.
+            self.has_refused |= in_python or kept[-1] is not self.latest
+        return (), self.has_refused
 
 
 jax.tree_util.register_pytree_node(Guard, Guard.flatten, lambda *_: Guard())

@@ -62,7 +62,7 @@ def test_it_matches_separate_calls_and_is_one_program(buffer, times, options):
     replay, twin = twins(buffer)
     check_against_separate_calls(replay, twin, times, {"mean": np.float32(0)}, **options)
     programs = replay._in_place._programs
-    assert [ready is not None for (kind, *_), ready in programs.items() if kind[0].has_users_code] == [True] * 2
+    assert [ready is not None for (call, *_), ready in programs.items() if call.has_users_code] == [True] * 2
 
 
 @pytest.mark.slow
@@ -140,4 +140,6 @@ def test_only_a_call_like_an_earlier_one_goes_without_the_shield(monkeypatch):
     assert counts == (1, 0, 1, 0, 1, 1)
     assert [result.tolist() for result in results[:4]] == [[1, 1]] * 2 + [[1, 1, 1]] * 2
     assert results[5] == jax.random.fold_in(key, 1)
-    assert len(replay) == 6
+    with jax.numpy_rank_promotion("allow"):  # a setting that the call was not made with before, so the guard stops it
+        assert [hops_for(pair)[1] for _ in range(2)] == [1, 1]
+    assert len(replay) == 8

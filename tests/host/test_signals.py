@@ -68,7 +68,7 @@ def test_a_save_at_each_line_of_a_call_holds_it_wholly_or_not_at_all(name, is_wa
         replay.clear()
         replay.add(0), replay.add(1)  # these wait on the host
         if not is_warm:  # so that the lines which compile are among those tried
-            replay._in_place._programs.clear(), replay._in_place._latest.clear()
+            replay._in_place._programs.clear()
         with interrupted(lambda: replay.save("unused"), "host", line):
             call(replay)
         assert entries(BUFFER, replay.state) == list(range(2 + added))

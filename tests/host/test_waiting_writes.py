@@ -171,7 +171,7 @@ def test_writes_that_share_a_program_are_in_place(name):
     if name == "frames":
         replay.add(steps(4)), replay.add(steps(5))
         replay.add(jax.device_put(steps(6)))
-    programs = [program.compiled for program, _ in replay._in_place._programs.values()]
+    programs = [ready.program.compiled for ready in replay._in_place._programs.values()]
     assert max(program.memory_analysis().temp_size_in_bytes for program in programs) < 2**18
 
 
