@@ -12,6 +12,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxreplay.base.custom_rules import with_derivative_of
 from jaxreplay.base.loops import repeat, varying_like
@@ -30,11 +31,11 @@ Walk = tuple[jax.Array, jax.Array, jax.Array]  # a node, and an interval as shar
 
 
 def mean(children: Family) -> jax.Array:
-    return _in_pairs(jnp.add, _shares(children))[-1][0]
+    return _in_pairs(jax.lax.add, _shares(children))[-1][0]
 
 
 def maximum(children: Family) -> jax.Array:
-    return _in_pairs(jnp.maximum, children)[-1][0]
+    return _in_pairs(jax.lax.max, children)[-1][0]
 
 
 class Tree(Node):
@@ -62,7 +63,7 @@ class Tree(Node):
 
     @property
     def root(self) -> jax.Array:
-        return self.combine(jnp.unstack(self._all_levels()[-1]))
+        return _parents(self._all_levels()[-1], self.combine, 0)
 
     @property
     def repaired(self) -> jax.Array:
@@ -92,7 +93,7 @@ class Tree(Node):
             levels = [scatter(leaves, jnp.where(valid & tree.repaired, slot, len(leaves)).astype(jnp.uint32), values)]
             for height, level in enumerate(upper, 1):
                 node = cover[min(height, len(cover)) - 1].ravel().astype(jnp.uint32) >> _BITS * height
-                levels.append(scatter(level, node, tree.combine(jnp.unstack(_children(levels[-1], node)))))
+                levels.append(scatter(level, node, _parents(_children(levels[-1], node), tree.combine, 0)))
             return tree.replace(levels=tuple(levels))
 
         def on_cpu(tree: Self, *change: PyTree) -> Self:
@@ -141,15 +142,22 @@ class Tree(Node):
         return levels
 
     def _above(self, level: jax.Array) -> jax.Array:
-        return self._padded(self.combine(jnp.unstack(level.reshape(-1, FAN_OUT), axis=1)))
+        return self._padded(_parents(level.reshape(-1, FAN_OUT), self.combine, 1))
 
     def _padded(self, nodes: jax.Array) -> jax.Array:
         return jnp.pad(nodes, (0, -len(nodes) % FAN_OUT), constant_values=self.padding)
 
 
+# These two are many small operations, and are called for each level. Under `jit` JAX traces and lowers them once.
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _parents(children: jax.Array, combine: Combine, axis: int) -> jax.Array:
+    return combine(jnp.unstack(children, axis=axis))
+
+
+@jax.jit
 def _enter(children: jax.Array, walk: Walk, draw: jax.Array) -> Walk:
     """One level down, by halving a node's `[16, *B]` children until one is left."""
-    (node, low, high), (*halves, (total,)) = walk, _in_pairs(jnp.add, _shares(jnp.unstack(children)))
+    (node, low, high), (*halves, (total,)) = walk, _in_pairs(jax.lax.add, _shares(jnp.unstack(children)))
     low, high, before = low * total, high * total, jnp.zeros_like(total)
     target = low + draw * (high - low)
     while halves:
@@ -163,7 +171,7 @@ def _enter(children: jax.Array, walk: Walk, draw: jax.Array) -> Walk:
 
 
 def _shares(children: Family) -> Family:
-    return [child / FAN_OUT for child in children]
+    return [jax.lax.mul(child, np.float32(1 / FAN_OUT)) for child in children]
 
 
 def _in_pairs(join: Callable[[jax.Array, jax.Array], jax.Array], children: Family) -> list[Family]:

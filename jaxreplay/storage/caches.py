@@ -4,6 +4,8 @@ XLA copies a row one element at a time, so the processor sees only a row or two 
 each. A first pass that reads one element of each cache line is short enough for many such waits to overlap.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -17,26 +19,43 @@ _MOST_BYTES = 1024  # of a row; the processor streams a wider one
 _LEAST_ROWS = 16
 
 
-def warmed(columns: PyTree, line: jax.Array) -> jax.Array:
-    """The same lines, which a CPU has only once those rows of the columns are in its cache."""
-    cold = [jax.lax.stop_gradient(column) for column in jax.tree.leaves(columns) if _gains(column)]
-    if not cold or line.size < _LEAST_ROWS:
+def warmed(columns: PyTree, line: jax.Array, *, are_runs: bool) -> jax.Array:
+    """The same lines, which a CPU has only once those rows of the columns are in its cache.
+
+    With `are_runs`, the lines along the last axis follow each other. The processor streams a single run by itself.
+    """
+    leaves = [jax.lax.stop_gradient(column) for column in jax.tree.leaves(columns) if _row_bytes(column)]
+    if not (cold := list(filter(_gains, leaves))) or line.size < _LEAST_ROWS or (are_runs and line.ndim == 1):
         return line
 
+    def of_runs(column: jax.Array, line: jax.Array) -> jax.Array:
+        """It goes across the runs, which lie far apart, and skips the rows that share a cache line."""
+        rows = line[..., :: max(_CACHE_LINE // _row_bytes(column), 1)]
+        return _touched(column, jnp.moveaxis(rows, -1, 0)).any(0)[..., None]
+
     def after_touching(line: jax.Array) -> jax.Array:
-        seen = jnp.zeros_like(line, bool)
-        for column in cold:
-            width = column.shape[1]
-            for element in (*range(0, width - 1, _CACHE_LINE // column.dtype.itemsize), width - 1):
-                seen ^= column.at[line, element].get(mode="promise_in_bounds").astype(bool)
+        touch, chosen = (of_runs, [x for x in leaves if _row_bytes(x) <= _MOST_BYTES]) if are_runs else (_touched, cold)
+        seen = functools.reduce(jnp.logical_xor, (touch(column, line) for column in chosen))
         # No line is beyond this bound, which only keeps the reads alive.
-        line = jnp.minimum(line, len(cold[0]) + seen.astype(line.dtype))
-        return computed_once(line)
+        return computed_once(jnp.minimum(line, len(cold[0]) + seen.astype(line.dtype)))
 
     result: jax.Array = jax.lax.platform_dependent(line, cpu=after_touching, default=lambda line: line)
     return result
 
 
+def _touched(column: jax.Array, line: jax.Array) -> jax.Array:
+    """A flag that depends on one element in each cache line of these rows. XLA reads none of the other elements."""
+    rows = column.at[line].get(mode="promise_in_bounds").reshape(*line.shape, -1)
+    width, step = rows.shape[-1], _CACHE_LINE // column.dtype.itemsize
+    # An array starts at a cache line, so only some widths let the end of a row run into one more.
+    elements = {*range(0, width, step), width - 1 if width % step and step % width else 0}
+    return functools.reduce(jnp.logical_xor, (rows[..., element].astype(bool) for element in sorted(elements)))
+
+
 def _gains(column: jax.Array) -> bool:
-    width, size = column.size // len(column), column.dtype.itemsize
-    return column.size * size >= _LEAST_TABLE and width >= _LEAST_ELEMENTS and width * size <= _MOST_BYTES
+    size = _row_bytes(column)
+    return size * len(column) >= _LEAST_TABLE and _LEAST_ELEMENTS * column.dtype.itemsize <= size <= _MOST_BYTES
+
+
+def _row_bytes(column: jax.Array) -> int:
+    return column.size // len(column) * column.dtype.itemsize

@@ -78,7 +78,7 @@ class Table(Node):
     def read(self, place: Place) -> PyTree:
         line = jnp.where(place.valid, self._index(place), self._zero_line).astype(jnp.uint32)
         if any(column.ndim > 1 for column in jax.tree.leaves(self.columns)):
-            line = line if _are_runs(place) else warmed(self.columns, line)
+            line = warmed(self.columns, line, are_runs=_are_runs(place))
             line = jax.lax.optimization_barrier(line)  # or XLA redoes the index arithmetic for each element of each row
 
         def take(column: jax.Array, spec: jax.ShapeDtypeStruct) -> jax.Array:
@@ -110,7 +110,7 @@ class Table(Node):
 
 
 def _are_runs(place: Place) -> bool:
-    """Whether the last axis has many steps of one environment. They lie together, so a CPU fetches ahead by itself."""
+    """Whether the last axis has many steps of one environment."""
     return place.env.shape[-1:] == (1,) and place.row.shape[-1] >= 8
 
 
