@@ -10,6 +10,7 @@ from benchmarks import agent, composed, eviction, filling, loops, memory, replay
 
 SECTIONS = [
     replay.workloads,
+    replay.compiling,
     returns.gae,
     agent.dqn,
     replay.options,

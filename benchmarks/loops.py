@@ -1,13 +1,16 @@
 """A Python loop around `Stateful`, beside the same loop around cpprb."""
 
 import dataclasses
+import functools
 import time
+import types
 
 import jax
 import numpy as np
 
 import jaxreplay as jxr
 from benchmarks import network, on_cpprb
+from benchmarks.bare import bare
 from benchmarks.timing import called, micros, print_table, race, ratio
 from benchmarks.workloads import ALPHA, BETA, EPSILON, STEPS, Workload, example, fill, make_buffer, make_steps
 
@@ -18,7 +21,7 @@ LOOPS = {
     "Atari, stacks of 4, prioritized": ATARI,
     "the same, batches of 32": dataclasses.replace(ATARI, batch=32),
 }
-UPDATES = 8  # in a step, for the last column
+UPDATES = 8  # in a step that makes many
 
 learn = jax.jit(network.learn)
 
@@ -75,8 +78,33 @@ def ours(w: Workload) -> dict:
         "learn": lambda weights: replay.learn(update, weights, w.batch)[0],
         "many": lambda weights: replay.learn(update, weights, w.batch, times=UPDATES)[0],
     }
+    if w is ATARI:  # a round would take seconds
+        del trainers["many"]
     # Asking for the state sends the steps that were held back, so that they count too.
-    return {name: loop(steps, add, train, lambda: replay.state) for name, train in trainers.items()}
+    forms = {name: loop(steps, add, train, lambda: replay.state) for name, train in trainers.items()}
+    return forms if w.prioritized else forms | {"bare": least(w)}
+
+
+def least(w: Workload):
+    """One jitted call that scatters a NumPy step, gathers a batch and learns, with no buffer around it."""
+    step, (table, _) = bare(w)
+    key, inputs = jax.random.PRNGKey(0), None
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def run(table, key, weights, data):
+        key, used = jax.random.split(key)
+        return key, *step((table, weights), (types.SimpleNamespace(**data), used))[0]
+
+    def add(data):
+        nonlocal inputs
+        inputs = {name: data[name] for name in ("obs", "reward", "next_obs")}
+
+    def train(weights):
+        nonlocal key, table
+        key, table, weights = run(table, key, weights, inputs)
+        return weights
+
+    return loop(on_cpprb.host_steps(w), add, train)
 
 
 def with_stacks(w: Workload):
@@ -130,12 +158,13 @@ def python_loop(rounds: int) -> None:
         "`learn`": ("learn", ["once"]),
         f"`learn(times={UPDATES})`": ("many", ["in turn", "at once"]),
         "`add` alone": ("add", ["add"]),
+        "a bare step": ("bare", ["once"]),
     }
 
     def row(name):
         us, them, row = ours(LOOPS[name]), theirs(LOOPS[name]) if on_cpprb.INSTALLED else {}, {"loop": name}
         for heading, (form, peers) in columns.items():
-            if form == "many" and LOOPS[name] is ATARI:  # a round would take seconds
+            if form not in us:
                 row[heading] = ""
                 continue
             times = race({"ours": us[form]} | {peer: them[peer] for peer in peers if peer in them}, rounds)

@@ -8,34 +8,66 @@ import jax
 import jaxreplay as jxr
 from benchmarks.on_flashbax import flashbax_layouts
 from benchmarks.timing import Scanned, called, micros, print_table, race, ratio
-from benchmarks.workloads import STEPS, WORKLOADS, Workload, example, make_buffer, make_steps, ours
+from benchmarks.workloads import (
+    LARGE_BATCHES,
+    STEPS,
+    WORKLOADS,
+    Workload,
+    example,
+    make_buffer,
+    make_steps,
+    network_alone,
+    ours,
+    over_seeds,
+)
 
 
 def compare(name: str, w: Workload, rounds: int) -> dict:
-    steps = make_steps(w, STEPS)
+    steps = make_steps(w, STEPS if w.batch * w.seeds < 4096 else 16)
 
     def from_scratch(step, state):
         jax.clear_caches()  # or the time to compile would leave out what filling the state has traced
-        return Scanned(step, state, steps)
+        return Scanned(*over_seeds(step, state, w.seeds), steps)
 
     glues = flashbax_layouts(w)
     contenders = {"ours": from_scratch(*ours(w))} | {glue: from_scratch(*make()) for glue, make in glues.items()}
+    contenders["network"] = from_scratch(*network_alone(w))
     times = race(contenders, rounds)
     best = min(glues, key=lambda glue: micros(times[glue]))
     us, them, least = contenders["ours"], contenders[best], contenders["successor"].state_bytes
+    slots = w.capacity * w.seeds
     return {
         "workload": name,
-        "µs": f"{micros(times['ours']):.0f}",
-        "flashbax µs": f"{micros(times[best]):.0f}",
         "against flashbax": f"{ratio(times[best], times['ours']):.2f}x",
-        "bytes a step (flashbax)": f"{us.state_bytes / w.capacity:.0f} ({least / w.capacity:.0f})",
-        "scratch kB (flashbax)": f"{us.scratch_bytes / 1e3:.0f} ({them.scratch_bytes / 1e3:.0f})",
-        "compile s (flashbax)": f"{us.compile_seconds:.1f} ({them.compile_seconds:.1f})",
+        "µs (flashbax)": f"{micros(times['ours']):,.0f} ({micros(times[best]):,.0f})",
+        "the network's µs": f"{micros(times['network']):.0f}",
+        "bytes a step (flashbax)": f"{us.state_bytes / slots:,.0f} ({least / slots:,.0f})",
+        "scratch kB (flashbax)": f"{us.scratch_bytes / 1e3:,.0f} ({them.scratch_bytes / 1e3:,.0f})",
     }
 
 
 def workloads(rounds: int) -> None:
-    print_table("Replay steps", (compare(name, w, rounds) for name, w in WORKLOADS.items()))
+    print_table("Replay steps", (compare(name, w, rounds) for name, w in (WORKLOADS | LARGE_BATCHES).items()))
+
+
+def compiling(rounds: int) -> None:
+    def row(name):
+        w, steps = WORKLOADS[name], make_steps(WORKLOADS[name], STEPS)
+        sides, seconds, kernels = {"ours": ours(w), "flashbax": flashbax_layouts(w)["successor"]()}, {}, {}
+        for side, pair in [*sides.items()] * max(rounds // 3, 1):
+            jax.clear_caches()
+            step = Scanned(*pair, steps)
+            seconds.setdefault(side, []).append(step.compile_seconds)
+            kernels[side] = step.compiled.as_text().count(" fusion(")
+        return {
+            "workload": name,
+            "over flashbax's": f"{ratio(seconds['ours'], seconds['flashbax']):.2f}x",
+            "s (flashbax)": "{:.1f} ({:.1f})".format(*(micros(each) / 1e6 for each in seconds.values())),
+            "fusions (flashbax)": "{} ({})".format(*kernels.values()),
+        }
+
+    names = "uniform", "prioritized", "prioritized 3-step", "Rainbow, compact"
+    print_table("Tracing and compiling a step", map(row, names))
 
 
 def option_steps(capacity: int):

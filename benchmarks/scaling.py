@@ -3,12 +3,11 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 from matplotlib.figure import Figure
 
 from benchmarks.on_flashbax import flashbax_step
 from benchmarks.timing import Scanned, micros, print_table, race
-from benchmarks.workloads import Workload, make_steps, ours
+from benchmarks.workloads import Workload, make_steps, ours, over_seeds
 
 BASE = Workload(obs_shape=(8,), capacity=2**18)
 SWEEPS = {
@@ -20,19 +19,10 @@ SWEEPS = {
 PLOT = "scaling.png"
 
 
-def over_seeds(step, state, seeds: int):
-    def mapped(states, inputs):
-        return jax.vmap(lambda state, key: step(state, (inputs[0], key)))(states, jax.random.split(inputs[1], seeds))
-
-    return mapped, jax.tree.map(lambda leaf: jnp.stack([leaf] * seeds), state)
-
-
 def measure(axis: str, value: int, prioritized: bool, rounds: int) -> dict:
-    w = dataclasses.replace(BASE, prioritized=prioritized, **({} if axis == "seeds" else {axis: value}))
+    w = dataclasses.replace(BASE, prioritized=prioritized, **{axis: value})
     pairs = {"jaxreplay": ours(w), "flashbax": flashbax_step(w, keep_next_obs=False)}
-    if axis == "seeds":
-        pairs = {name: over_seeds(*pair, value) for name, pair in pairs.items()}
-    contenders = {name: Scanned(*pair, make_steps(w, 16)) for name, pair in pairs.items()}
+    contenders = {name: Scanned(*over_seeds(*pair, w.seeds), make_steps(w, 16)) for name, pair in pairs.items()}
     row = {"sweep": axis, "value": value, "sampler": "prioritized" if prioritized else "uniform"}
     row |= {f"{name} µs": round(micros(times), 1) for name, times in race(contenders, rounds).items()}
     return row | {"our scratch bytes": contenders["jaxreplay"].scratch_bytes}

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxreplay as jxr
@@ -26,6 +27,7 @@ class Workload:
     compact: bool = False
     length: int | None = None  # of sequences
     any_pytree: bool = False  # a `TrajectoryBuffer` of steps without `next_obs`, which is the following step's `obs`
+    seeds: int = 1  # more than one run under `vmap`
     peer_device: str | None = None  # that flashbax is told it runs on; by default the real one
 
     @property
@@ -44,6 +46,11 @@ WORKLOADS = {
     "sequences, prioritized": Workload(prioritized=True, length=64, batch=32),
     "trajectories, uniform": Workload(length=64, batch=32, any_pytree=True),
     "trajectories, prioritized": Workload(prioritized=True, length=64, batch=32, any_pytree=True),
+}
+LARGE_BATCHES = {
+    "batches of 8,192, uniform": Workload(batch=8192),
+    "batches of 8,192, prioritized": Workload(prioritized=True, batch=8192),
+    "uniform, 32 seeds": Workload(obs_shape=(8,), capacity=2**18, seeds=32),
 }
 QUEUE = Workload(envs=256)  # a step adds as many entries as it takes
 
@@ -101,6 +108,27 @@ def ours(w: Workload, buffer=None, sample=None, learner=learn):
 
     state = fill(lambda state, steps: buffer.extend(state, stored(steps)), buffer.init(stored(example(w))), w)
     return step, (state, initial_weights())
+
+
+def over_seeds(step, state, seeds: int):
+    if seeds == 1:
+        return step, state
+
+    def mapped(states, inputs):
+        return jax.vmap(lambda state, key: step(state, (inputs[0], key)))(states, jax.random.split(inputs[1], seeds))
+
+    return mapped, jax.tree.map(lambda leaf: jnp.stack([leaf] * seeds), state)
+
+
+def network_alone(w: Workload):
+    """The update on a batch that is always there, which is the part of a step that no buffer can save."""
+    steps = (w.batch, w.length) if w.length else (w.batch,)
+    obs = jnp.ones((*steps, *[w.stack] * (w.stack > 1), *w.obs_shape), w.obs_dtype)
+
+    def step(carry, _):
+        return (learn(*carry)[0], *carry[1:]), None
+
+    return step, (initial_weights(), obs, jnp.ones(steps), obs + 1)
 
 
 def our_queue(w: Workload = QUEUE):
