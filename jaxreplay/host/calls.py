@@ -135,7 +135,8 @@ def _learn(
     writes: bool,
 ) -> PyTree:
     def one_round(before: PyTree, _: None) -> PyTree:
-        now, key, carry = before[0] if writes else state, *before[1:]
+        carried, key, carry = before
+        now = carried if writes else state
         key, batch, spare = _draw(now, key, flat, beta, recent, shape, replace)
         carry, priorities, aux = updated(update, carry, batch)
         if priorities is not None:

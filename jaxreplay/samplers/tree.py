@@ -63,7 +63,8 @@ class Tree(Node):
 
     @property
     def root(self) -> jax.Array:
-        return _parents(self._all_levels()[-1], self.combine, 0)
+        root: jax.Array = _parents(self._all_levels()[-1], self.combine, 0)
+        return root
 
     @property
     def repaired(self) -> jax.Array:
