@@ -14,7 +14,7 @@ PYTEST := -m pytest -q -n auto --dist worksteal
 # Without cached bytecode, each process that a test starts spends seconds on importing JAX.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: accelerator demo notebooks docs test lint test-slow test-examples test-notebooks test-newest test-oldest test-wheel test-envs test-gpu bench bench-newest bench-kernels gpu-compiler
+.PHONY: accelerator demo notebooks docs test lint ruff mypy pytest test-slow test-examples test-notebooks test-newest test-oldest test-wheel test-envs test-gpu bench bench-newest bench-kernels gpu-compiler
 
 demo: .venv/examples.stamp $(WITH_CUDA)
 	$(BIN)/python examples/dqn.py $(ARGS)
@@ -36,7 +36,11 @@ docs: .venv/docs.stamp build/notebooks.stamp
 		--TagRemovePreprocessor.remove_cell_tags install --output-dir docs/notebooks build/notebooks/*.ipynb
 	$(BIN)/mkdocs build --strict
 
-test: lint
+# mypy uses one core, so it runs beside the tests.
+test: ruff
+	$(MAKE) -j2 --no-print-directory mypy pytest
+
+pytest: .venv/dev.stamp
 	$(BIN)/python $(PYTEST) -m 'not slow' --ignore tests/test_examples.py $(ARGS)
 
 test-slow: .venv/dev.stamp
@@ -59,9 +63,13 @@ build/notebooks.stamp: .venv/notebooks.stamp $(wildcard notebooks/*.ipynb) $(she
 	JAX_PLATFORMS=cpu $(BIN)/python $(PYTEST) --noconftest --nbmake --overwrite build/notebooks $(ARGS)
 	$(if $(ARGS),,touch $@)
 
-lint: .venv/dev.stamp
+lint: ruff mypy
+
+ruff: .venv/dev.stamp
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+
+mypy: .venv/dev.stamp
 	$(BIN)/mypy
 
 # gymnax would hold JAX back, so these two leave it out and its tests skip.

@@ -72,8 +72,8 @@ def _with_every_key(name: str, value: PyTree, like: PyTree) -> PyTree:
     def children(node: PyTree) -> tuple[list[tuple[Any, Any]], Any]:
         return jax.tree_util.tree_flatten_with_path(node, lambda child: child is not node)
 
-    if value is None:
-        return None
+    if value is None or like is None:
+        return value
     (wanted, structure), (given, found) = children(like), children(value)
     if isinstance(like, Mapping) and isinstance(value, Mapping):
         if unknown := [key for key in value if key not in like]:

@@ -81,7 +81,7 @@ def fill(
         [[1, 2, 3], [11, 12, 0]]
     """
     if not isinstance(buffer, ItemBuffer | StreamBuffer):
-        raise TypeError(f"buffer: expected an ItemBuffer or a buffer of Transitions, got {type(buffer).__name__}.")
+        raise TypeError(f"buffer: expected an ItemBuffer or a stream buffer, got {type(buffer).__name__}.")
     steps = check_steps(steps)
     shape = steps.terminated.shape
     given = None if priorities is None else np.asarray(validate_array("priorities", priorities, shape, np.float32))
@@ -130,7 +130,7 @@ def steps_of(buffer: StreamBuffer, state: BufferState) -> Transition:
     """
     if not isinstance(buffer, StreamBuffer):
         raise TypeError(
-            f"buffer: expected a buffer of Transitions, got {type(buffer).__name__}. Use its get_all or history."
+            f"buffer: expected a stream buffer, got {type(buffer).__name__}, which has no Transitions. Use its get_all."
         )
     stored, spec = StoredSteps(buffer, state), state.store.spec()
     for name, leaf in named_leaves("state", spec):

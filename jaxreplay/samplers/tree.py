@@ -172,7 +172,8 @@ def _enter(children: jax.Array, walk: Walk, draw: jax.Array) -> Walk:
 
 
 def _shares(children: Family) -> Family:
-    return [jax.lax.mul(child, np.float32(1 / FAN_OUT)) for child in children]
+    """It divides, since XLA would move a common factor behind the sum, which could then overflow."""
+    return [jax.lax.div(child, np.float32(FAN_OUT)) for child in children]
 
 
 def _in_pairs(join: Callable[[jax.Array, jax.Array], jax.Array], children: Family) -> list[Family]:

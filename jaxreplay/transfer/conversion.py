@@ -131,8 +131,9 @@ def _check_pair(source: Buffer, target: Buffer) -> None:
             )
     if any(isinstance(source, kind) != isinstance(target, kind) for kind in (StreamBuffer, TrajectoryBuffer)):
         raise TypeError(
-            f"target: a state of {type(source).__name__} does not convert to {type(target).__name__}. An ItemBuffer "
-            "converts only to another, as does a TrajectoryBuffer, and a buffer of Transitions to any other such."
+            f"target: a state of {type(source).__name__} does not convert to {type(target).__name__}. Their data "
+            "differs, so an ItemBuffer converts only to another, as does a TrajectoryBuffer, and a stream buffer to a "
+            "stream buffer."
         )
     if (old := getattr(source, "frame_stack", 1)) != (new := getattr(target, "frame_stack", 1)):
         raise ValueError(

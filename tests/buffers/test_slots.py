@@ -17,7 +17,7 @@ from jaxreplay.base.long_counts import LongCount
 from jaxreplay.samplers.integers import below_long
 from tests.buffers import slot_runs
 from tests.buffers.slot_runs import at_clock
-from tests.buffers.support import ITEMS, KEY, assert_same, bits, held, slow_but
+from tests.buffers.support import ITEMS, KEY, assert_same, bits, held
 from tests.devices import AXIS, KEYS, D, make_mesh, per_device, shard
 
 RESERVOIR, RANKED = jxr.Reservoir(3), jxr.RankedBuffer(3, staleness=0.5)
@@ -49,6 +49,7 @@ def test_the_least_chance_gives_way_to_a_strictly_higher_score():
     assert after == [[10, 20, 30], [10, 20, 30], [10, 20, 40]]
 
 
+@pytest.mark.slow
 def test_without_staleness_it_holds_the_top_k_of_many():
     buffer, scores = jxr.RankedBuffer(300, temperature=1e7), np.random.default_rng(0).permutation(3000) - 2900
     batch = jax.jit(lambda: buffer.get_all(buffer.add(buffer.init(0), scores, scores=scores)))()
@@ -77,6 +78,7 @@ def test_every_set_of_a_reservoir_is_as_likely():
     assert stats.chisquare(list(counts.values())).pvalue > 1e-3
 
 
+@pytest.mark.slow
 def test_a_reservoir_is_fair_past_2_to_the_32():
     buffer, n = jxr.Reservoir(2**20), 2**19
     add = jax.jit(lambda state: buffer.add(state, np.ones(n, bool), key=KEY))
@@ -114,13 +116,10 @@ def life(buffer, state, numbers, key, axis_name=AXIS):
     return jax.lax.cond(numbers[0, 0] == 0, buffer.clear, lambda state: state, state), batches
 
 
-@pytest.mark.parametrize(
-    ("name", "x64"),
-    slow_but([("ranked", True)], [(name, x64) for name in BUFFERS for x64 in (False, True)]),
-    indirect=["x64"],
-)
-def test_vmap_shard_map_and_a_checkpoint_agree(name, x64, tmp_path):
-    buffer, mesh = BUFFERS[name], make_mesh(AxisType.Explicit)
+@pytest.mark.slow
+@both
+def test_vmap_shard_map_and_a_checkpoint_agree(buffer, x64, tmp_path):
+    mesh = make_mesh(AxisType.Explicit)
     empty = jax.tree.map(lambda leaf: np.stack([leaf] * D), buffer.init(np.int32(0)))
     arguments = empty, np.arange(D * 12, dtype=np.int32).reshape(D, 3, 4), KEYS
     states, batches = jax.jit(per_device(lambda *x: life(buffer, *x), mesh))(*shard(arguments, mesh))

@@ -11,7 +11,7 @@ import pytest
 from flax.core import FrozenDict
 
 import jaxreplay as jxr
-from tests.buffers.support import ITEMS, KEY, ONE_STEP, assert_same, bits, held
+from tests.buffers.support import ITEMS, KEY, ONE_STEP, assert_same, bits, held, slow_but
 
 
 class Step(NamedTuple):
@@ -45,7 +45,7 @@ def test_a_batch_has_the_users_own_type_and_a_step_takes_two_more_bytes():
     assert sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(large)) // 10_000 == 12 + 2
 
 
-@pytest.mark.parametrize(("length", "stride", "count"), [(3, 1, 7), (3, 1, 29), (4, 2, 32)])
+@pytest.mark.parametrize(("length", "stride", "count"), slow_but([(3, 1, 29)], [(3, 1, 7), (3, 1, 29), (4, 2, 32)]))
 def test_across_episodes_it_offers_the_sequences_that_flashbax_does(length, stride, count):
     """flashbax counts its period from the oldest step held, so here a whole number of strides has been evicted."""
     with warnings.catch_warnings(action="ignore"):
@@ -127,6 +127,7 @@ def test_so_does_every_other_buffer(mapping):
     assert jax.tree.map(int, run()) == (mapping({"a": 1, "inner": {"b": 2, "c": 9}, "none": None}),) * 2
 
 
+@pytest.mark.slow
 def test_convert_keeps_episodes_priorities_and_the_open_ends():
     source = dataclasses.replace(CROSS, sampler=jxr.Prioritized())
     state = source.extend(source.init(steps(0)), steps(NUMBERS), done=DONE, priorities=NUMBERS)
