@@ -51,15 +51,14 @@ def assemble(
 ) -> Batch:
     """A batch whose weights are normalized over `axes` (None: all of them) and the shards of `axis_name`."""
     place, probabilities, logs, priorities = chances
-    drawable, weights = place.valid, jnp.ones((), jnp.float32)
-    if logs.ndim or axis_name is not None:  # otherwise all are alike
-        drawable &= logs > -jnp.inf
+    drawable = place.valid & (logs > -jnp.inf)
+    if logs.ndim or axis_name is not None:
         logs = jnp.where(drawable if logs.ndim else drawable.any(), logs, _NO_LOG)
-        rarest = jnp.min(logs, axes, keepdims=True, initial=_NO_LOG) if logs.ndim else logs
-        if axis_name is not None:
-            rarest = jax.lax.pmin(rarest, axis_name)
-            probabilities = probabilities / jax.lax.axis_size(axis_name)
-        weights = jnp.exp(jnp.asarray(beta, jnp.float32) * jnp.where(logs > rarest, rarest - logs, 0))
+    rarest = jnp.min(logs, axes, keepdims=True, initial=_NO_LOG) if logs.ndim else logs
+    if axis_name is not None:
+        rarest = jax.lax.pmin(rarest, axis_name)
+        probabilities = probabilities / jax.lax.axis_size(axis_name)
+    weights = jnp.exp(jnp.asarray(beta, jnp.float32) * jnp.where(logs > rarest, rarest - logs, 0))
     return Batch(
         data=None,
         ids=ring.ids(place),

@@ -130,7 +130,8 @@ def steps_of(buffer: StreamBuffer, state: BufferState) -> Transition:
     """
     if not isinstance(buffer, StreamBuffer):
         raise TypeError(
-            f"buffer: expected a stream buffer, got {type(buffer).__name__}, which has no Transitions. Use its get_all."
+            f"buffer: expected a stream buffer, got {type(buffer).__name__}, which has no episodes of Transitions. "
+            "Use its get_all."
         )
     stored, spec = StoredSteps(buffer, state), state.store.spec()
     for name, leaf in named_leaves("state", spec):

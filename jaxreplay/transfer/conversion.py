@@ -126,7 +126,7 @@ def _check_pair(source: Buffer, target: Buffer) -> None:
     for name, buffer in (("source", source), ("target", target)):
         if not isinstance(buffer, Buffer):
             raise TypeError(
-                f"{name}: expected an ItemBuffer, a TrajectoryBuffer or a buffer of Transitions, got "
+                f"{name}: expected an ItemBuffer or a stream buffer, or a TrajectoryBuffer, got "
                 f"{type(buffer).__name__}. Call convert(state, source, target)."
             )
     if any(isinstance(source, kind) != isinstance(target, kind) for kind in (StreamBuffer, TrajectoryBuffer)):
