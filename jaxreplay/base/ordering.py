@@ -22,8 +22,8 @@ def read_first(read: Callable[[PyTree], Result], index: Carry, inputs: PyTree) -
 
     A write that uses the returned index then provably follows the read, so XLA need not copy the array. It is not
     enough to compute the index from what was read, since fusion repeats the read wherever its result is used. So both
-    pass through one `optimization_barrier`. On a CPU, jax before 0.12 may drop such barriers before it fuses. There
-    the read sits in a `cond` instead, whose condition is true in a way that XLA cannot see. It is slower to compile.
+    pass through one `optimization_barrier`. On a CPU, jax before 0.12.1 may drop such barriers before it fuses.
+    There the read sits in a `cond` instead, whose condition is true in a way that XLA cannot see.
     """
 
     def in_branch(both: Any) -> Any:
@@ -35,7 +35,7 @@ def read_first(read: Callable[[PyTree], Result], index: Carry, inputs: PyTree) -
     both = varying_like((read(index), index), inputs)
     barrier = jax.lax.optimization_barrier
     result: tuple[Result, Carry] = jax.lax.platform_dependent(
-        both, cpu=barrier if jax.__version_info__ >= (0, 12) else in_branch, default=barrier
+        both, cpu=barrier if jax.__version_info__ >= (0, 12, 1) else in_branch, default=barrier
     )
     return result
 

@@ -27,8 +27,8 @@ KERNELS = {
     "Rainbow, compact": (43, 57),
     "sequences, uniform": (13, 13),
     "sequences, prioritized": (37, 55),
-    "trajectories, uniform": (99, 99),
-    "trajectories, prioritized": (99, 99),
+    "trajectories, uniform": (15, 15),
+    "trajectories, prioritized": (39, 57),
 }
 
 
