@@ -143,7 +143,7 @@ def test_reading_around_needs_no_more_memory_for_a_larger_buffer():
 
         return scratch(read, jax.eval_shape(buffer.init, EXAMPLE), np.arange(64))
 
-    assert used(2**26) <= used(2**17) + 256  # smaller rings have narrower marks, and are not fetched ahead
+    assert used(2**26) == used(2**21)  # smaller tables are not fetched ahead
 
 
 def test_several_writes_in_a_row_and_newest_before_an_update():
