@@ -61,10 +61,14 @@ def ours(w: Workload) -> dict:
 
     def update(weights, batch, learn=network.learn):
         data = batch.data
-        return *learn(weights, data.obs, data.reward, data.next_obs, *[batch.weights] * w.prioritized), None
+        return learn(weights, data.obs, data.reward, data.next_obs, *[batch.weights] * w.prioritized)
+
+    def in_one_program(weights, batch):
+        """It also uses the fields that the network does not, or XLA would skip reading them."""
+        return *update(weights, batch), (batch.data.action + batch.data.terminated).sum()
 
     def separately(weights):
-        weights, errors, _ = update(weights, batch := replay.sample(w.batch), learn)
+        weights, errors = update(weights, batch := replay.sample(w.batch), learn)
         if w.prioritized:
             replay.update_priorities(batch.ids, errors)
         return weights
@@ -75,29 +79,30 @@ def ours(w: Workload) -> dict:
     trainers = {
         "add": None,
         "separate": separately,
-        "learn": lambda weights: replay.learn(update, weights, w.batch)[0],
-        "many": lambda weights: replay.learn(update, weights, w.batch, times=UPDATES)[0],
+        "learn": lambda weights: replay.learn(in_one_program, weights, w.batch)[0],
+        "many": lambda weights: replay.learn(in_one_program, weights, w.batch, times=UPDATES)[0],
     }
-    if w is ATARI:  # a round would take seconds
-        del trainers["many"]
+    if w.stack > 1:  # the network uses 32 pixels of a stack, and in one program XLA would read no others
+        del trainers["learn"], trainers["many"]
     # Asking for the state sends the steps that were held back, so that they count too.
     forms = {name: loop(steps, add, train, lambda: replay.state) for name, train in trainers.items()}
     return forms if w.prioritized else forms | {"bare": least(w)}
 
 
 def least(w: Workload):
-    """One jitted call that scatters a NumPy step, gathers a batch and learns, with no buffer around it."""
+    """One jitted call that scatters a step in one NumPy array, gathers a batch and learns, with no buffer around it."""
     step, (table, _) = bare(w)
     key, inputs = jax.random.PRNGKey(0), None
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def run(table, key, weights, data):
-        key, used = jax.random.split(key)
-        return key, *step((table, weights), (types.SimpleNamespace(**data), used))[0]
+    def run(table, key, weights, row):
+        (key, used), (obs, next_obs) = jax.random.split(key), jax.numpy.split(row[:, 1:], 2, 1)
+        data = types.SimpleNamespace(reward=row[:, 0], obs=obs, next_obs=next_obs)
+        return key, *step((table, weights), (data, used))[0]
 
     def add(data):
         nonlocal inputs
-        inputs = {name: data[name] for name in ("obs", "reward", "next_obs")}
+        inputs = np.concatenate([data["reward"][:, None], data["obs"], data["next_obs"]], 1)
 
     def train(weights):
         nonlocal key, table

@@ -28,8 +28,6 @@ from jaxreplay.host.read_methods import ReadMethods
 Carry = TypeVar("Carry")
 Aux = TypeVar("Aux")
 
-_updated = jax.jit(calls.updated, static_argnums=0)
-
 
 class DrawMethods(ReadMethods[BatchT]):
     def sample(
@@ -62,12 +60,14 @@ class DrawMethods(ReadMethods[BatchT]):
     ) -> tuple[Carry, Aux]:
         """Does `times` rounds of `sample`, your `update` and `update_priorities`, in one compiled program.
 
-        The steps that wait on the host go in with it, so a step of a Python loop costs one dispatch. It compiles once
-        for each `update`, as `jax.jit` does: define that outside the loop, and put whatever changes in `carry`.
+        The steps that wait on the host go in with it, so a step of a Python loop costs one dispatch. `update` is traced
+        as by `jax.jit`: define it outside the loop, and put whatever changes in `carry`. The program is compiled for
+        no waiting step, for one and for a few, when each first occurs.
 
-        It makes separate calls, with the same results, if the batches or `carry` are on other devices than the store,
-        if `update` calls back into Python, and under `jax_debug_nans` or `jax.disable_jit`. An error in `update` loses
-        no data.
+        An error in `update` loses no data. So `learn` makes separate calls, with the same results, if `update` calls
+        back into Python, or needs more memory than is free when it is compiled. If the device runs out of memory only
+        later, the store is lost. It also makes separate calls if the batches or `carry` are on other devices than the
+        store, under `jax_debug_nans` or `jax.disable_jit`, and if 64-bit types were on only when the store was made.
 
         Args:
             update: A pure function from a carry and a batch to the next carry, the batch's new priorities or None, and
@@ -100,8 +100,13 @@ class DrawMethods(ReadMethods[BatchT]):
         self._needs(Buffer.sample)
         shape = self._buffer._check_draw(batch_size, beta, replace, recent)
         check_size("times", times)
-        if not callable(update) or update.__hash__ is None:
-            raise TypeError(f"update: expected a function, got {type(update).__name__}. Put a model in the carry.")
+        try:
+            hash(update), update.__call__  # type: ignore[operator]
+        except (TypeError, AttributeError):
+            message = f"update: expected a function, got {type(update).__name__}. Put a model in the carry."
+            raise TypeError(message) from None
+        with self._lock:
+            update = self._allocated().jitted(update)
         if not (self._placement.moves_batches or is_watched() or cast(Any, jax.config).jax_disable_jit):
             call = calls.learn(update, shape, bool(replace), int(times), self._buffer._keeps_priorities)
             try:
@@ -112,9 +117,10 @@ class DrawMethods(ReadMethods[BatchT]):
         each = []
         for _ in range(times):
             batch = self.sample(batch_size, beta=beta, replace=replace, recent=recent)
-            carry, priorities, aux = _updated(update, carry, batch)
+            carry, priorities, aux = calls.updated(update, carry, batch)
             if priorities is not None:
-                self._update(batch.ids, priorities)
+                # If they come from a computation that failed, a write with them would fail too, after its donation.
+                self._update(batch.ids, jax.block_until_ready(priorities))
             each.append(aux)
         return carry, jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
 

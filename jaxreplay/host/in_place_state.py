@@ -20,7 +20,7 @@ from jaxreplay.states.buffer_states import State
 from jaxreplay.writing.write import Append, Write
 
 _MOST_FUSED = 8  # so many waiting rows share a program with a call. Each further size would compile the call again
-_MOST_PROGRAMS = 256  # a user who passes `learn` a new function at each call must not fill the memory
+_MOST_PROGRAMS = 256  # and as many jitted functions, since a user may pass `learn` a new one at each call
 _UNKNOWN: Any = object()
 _CONFIG = cast(Any, jax.config)
 _NOTHING = Call(lambda state: None)
@@ -30,7 +30,7 @@ _APPLY = Call(lambda state, write: (write.apply(state), None), writes=True)
 @dataclasses.dataclass
 class _Ready:
     program: Program
-    where: int  # the number of the state's shardings after it
+    where: int  # which of `_places` the state is in after it
     tries_strokes: bool = True
 
 
@@ -76,10 +76,11 @@ class InPlaceState:
         self._x64 = is_x64()  # rows may still be waiting when the `with` block that turned it on has ended
         self._append: Callable[..., State] | None = None
         self._programs: dict[Hashable, _Ready | None] = {}
+        self._jitted: dict[Callable[..., Any], Callable[..., Any]] = {}
         # A state that is committed to no device moves to wherever a write's arguments are, and then needs other
         # programs. `_places` numbers the shardings that its arrays have had.
         self._places = {tuple(array.sharding for array in arrays): 0}
-        # Its one entry has a program's outputs, how many staged bytes have been sent, and the number of the shardings.
+        # Its one entry has a program's outputs, how many staged bytes have been sent, and which of `_places` applies.
         self._now: collections.deque[PyTree] = collections.deque([((arrays, []), 0, 0)], 1)
 
     @property
@@ -123,6 +124,14 @@ class InPlaceState:
     def write(self, write: Write) -> None:
         self.steps += write.arguments[1].size if isinstance(write, Append) else 0
         self.run(_APPLY, write)
+
+    def jitted(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """One `jit` for equal functions, as bound methods are. It lives no longer than this state."""
+        if (jitted := self._jitted.get(function)) is None:
+            if len(self._jitted) >= _MOST_PROGRAMS:
+                self._jitted.clear()
+            jitted = self._jitted[function] = jax.jit(lambda *arguments: function(*arguments))
+        return jitted
 
     def run(self, call: Call, *arguments: PyTree) -> Any:
         """The result of a call that comes after the appends that wait. If those are few, one program does both."""
@@ -193,19 +202,21 @@ class InPlaceState:
         return result
 
     def _compile(self, call: Call, size: int, leaves: list[PyTree], structure: Any) -> _Ready | None:
-        """This is done before the shielded step, so that it can be interrupted and sees the caller's JAX settings."""
+        """Gives None if the user's code in the call cannot share a program with the state.
+
+        It runs before the shielded step, so that it can be interrupted and sees the caller's JAX settings.
+        """
         plan = Plan(self._structure, structure, call, self._stage.packing, self._append if size else None)
         arrays = [
             jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding if x.committed else None) for x in self._arrays
         ]
-        if call.has_users_code:
-            # JAX would move the store to the devices of the user's arrays.
-            places = {frozenset(x.devices()) for x in leaves if isinstance(x, jax.Array) and x.committed}
-            if places - {frozenset(self._arrays[0].sharding.device_set)} or self._x64 > is_x64():
-                return None
+        # JAX would move the store to the devices of the user's arrays, or to those that the user's code names.
+        home, committed = self._arrays[0].sharding.device_set, (x for x in leaves if getattr(x, "committed", False))
+        if call.has_users_code and (any(x.sharding.device_set != home for x in committed) or self._x64 > is_x64()):
+            return None
         with enable_x64(self._x64 or is_x64()):
             program = Program.of(plan, arrays, self._stage.spec(size) if size else None, leaves)
-        if program.may_raise:
+        if program is None or (call.has_users_code and program.devices - home):
             return None
         return _Ready(
             program, self._places.setdefault(tuple(program.compiled.output_shardings[0] or ()), len(self._places))

@@ -2,10 +2,12 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxreplay.base.ordering import finish_first
 from jaxreplay.base.types import PyTree
@@ -14,6 +16,8 @@ from jaxreplay.host.strokes import OPEN, Guard
 from jaxreplay.states.buffer_states import State
 from jaxreplay.storage.bits import is_key
 from jaxreplay.writing.write import Write
+
+_LEAST_PROBED = 2**26  # bytes
 
 
 class Call(NamedTuple):
@@ -48,25 +52,35 @@ class Program:
 
     compiled: Any
     result: Any  # the structure of that result
-    has_keys: bool  # whether it returns a typed PRNG key, which JAX rebuilds in Python
-    may_raise: bool  # whether the user's code in it calls back into Python, where it could fail after the donation
+    stays_in_c: bool  # JAX uses Python to rebuild a typed PRNG key, and to spread rows over several devices
 
     @classmethod
-    def of(cls, plan: Plan, arrays: list[jax.ShapeDtypeStruct], rows: PyTree, leaves: list[PyTree]) -> "Program":
-        def compile_it() -> Program:
-            lowered = (_donating if plan.writes else _reading).lower(arrays, rows, leaves, OPEN, plan=plan)
-            outputs = _run.eval_shape(arrays, rows, leaves, plan=plan)
+    def of(cls, plan: Plan, arrays: list[jax.ShapeDtypeStruct], rows: PyTree, leaves: list[PyTree]) -> "Program | None":
+        """None if the user's code in it could fail while it runs, when the state has been donated."""
+        is_users = plan.call.has_users_code
+        nested, flat = _jitted(plan) if is_users else _shared(plan)
+
+        def compile_it() -> Program | None:
+            traced = flat.trace(arrays, rows, leaves, OPEN)
+            if is_users and "_callback" in str(traced.jaxpr):
+                return None
+            compiled, outputs = traced.lower().compile(), nested.eval_shape(arrays, rows, leaves)
+            if is_users and not _has_room_for(compiled):
+                return None
             has_keys = any(is_key(leaf.dtype) for leaf in jax.tree.leaves(outputs))
-            may_raise = plan.call.has_users_code and "_callback" in lowered.as_text()
-            return cls(None if may_raise else lowered.compile(), jax.tree.structure(outputs[1]), has_keys, may_raise)
+            return cls(compiled, jax.tree.structure(outputs[1]), not has_keys and len(_devices(compiled)) <= 1)
 
         with unwatched():
-            return compile_it() if plan.call.has_users_code else _also_in_a_handler(compile_it)
+            return compile_it() if is_users else _also_in_a_handler(compile_it)
+
+    @property
+    def devices(self) -> set[Any]:
+        return _devices(self.compiled)
 
     @property
     def in_c(self) -> Callable[..., Any] | None:
         """The program without JAX's wrapper in Python, once it has run. JAX does not promise this attribute."""
-        return None if self.has_keys else getattr(self.compiled, "_call", None)
+        return getattr(self.compiled, "_call", None) if self.stays_in_c else None
 
 
 @contextlib.contextmanager
@@ -80,7 +94,7 @@ def is_watched() -> bool:
     return bool(jax.debug_nans.value or jax.debug_infs.value)
 
 
-def _also_in_a_handler(compile_it: Callable[[], Program]) -> Program:
+def _also_in_a_handler(compile_it: Callable[[], Program | None]) -> Program | None:
     """Compiles, even in a signal handler that has interrupted JAX while it was tracing one of the same functions.
 
     JAX takes that for a recursion, since its caches have an unfinished entry for the same shapes and settings. So the
@@ -104,11 +118,31 @@ def _nested(arrays: list[jax.Array], rows: jax.Array | None, leaves: list[PyTree
     return state if plan.writes else None, result
 
 
-def _flat(arrays: list[jax.Array], rows: jax.Array | None, leaves: list[PyTree], _: Guard, plan: Plan) -> PyTree:
-    """Returns only lists, since JAX would call Python to rebuild any node of ours."""
-    return tuple(map(jax.tree.leaves, _run(arrays, rows, leaves, plan=plan)))
+def _jitted(plan: Plan) -> tuple[Any, Any]:
+    """The plan's function, and the same with only lists for results. JAX would call Python to rebuild a node."""
+    nested = jax.jit(functools.partial(_nested, plan=plan), inline=True)
+
+    def flat(arrays: list[jax.Array], rows: jax.Array | None, leaves: list[PyTree], _: Guard) -> PyTree:
+        return tuple(map(jax.tree.leaves, nested(arrays, rows, leaves)))
+
+    return nested, jax.jit(flat, donate_argnums=(0,) if plan.writes else ())
 
 
-_run = jax.jit(_nested, static_argnames="plan", inline=True)
-_reading = jax.jit(_flat, static_argnames="plan")
-_donating = jax.jit(_flat, static_argnames="plan", donate_argnums=0)
+# Buffers with equal settings share their programs. A user's function stays out, or it would live as long as this cache.
+_shared = functools.lru_cache(1024)(_jitted)
+
+
+def _devices(compiled: Any) -> set[Any]:
+    return {device for sharding in jax.tree.leaves(compiled.output_shardings) for device in sharding.device_set}
+
+
+def _has_room_for(compiled: Any) -> bool:
+    """Whether the device can now allocate what the program needs beside its arguments."""
+    memory = compiled.memory_analysis()
+    needed = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes if memory else 0
+    if needed >= _LEAST_PROBED:
+        try:
+            jnp.empty((needed >> 20, 2**20), jnp.uint8, device=next(iter(_devices(compiled)))).block_until_ready()
+        except jax.errors.JaxRuntimeError:
+            return False
+    return True

@@ -22,14 +22,17 @@ _LEAST_ROWS = 16
 def warmed(columns: PyTree, line: jax.Array, *, are_runs: bool) -> jax.Array:
     """The same lines, which a CPU has only once those rows of the columns are in its cache.
 
-    With `are_runs`, the lines along the last axis follow each other. The processor streams a single run by itself.
+    With `are_runs`, the lines along the last axis follow each other.
     """
+    # The processor streams a single run by itself. Several gain nothing on jax 0.10.2.
+    if are_runs and (line.ndim == 1 or jax.__version_info__ < (0, 12)):
+        return line
     leaves = [jax.lax.stop_gradient(column) for column in jax.tree.leaves(columns) if _row_bytes(column)]
-    if not (cold := list(filter(_gains, leaves))) or line.size < _LEAST_ROWS or (are_runs and line.ndim == 1):
+    if not (cold := list(filter(_gains, leaves))) or line.size < _LEAST_ROWS:
         return line
 
     def of_runs(column: jax.Array, line: jax.Array) -> jax.Array:
-        """It goes across the runs, which lie far apart, and skips the rows that share a cache line."""
+        """`_touched` with one flag for each run. It goes across the runs, and skips rows in one cache line."""
         rows = line[..., :: max(_CACHE_LINE // _row_bytes(column), 1)]
         return _touched(column, jnp.moveaxis(rows, -1, 0)).any(0)[..., None]
 

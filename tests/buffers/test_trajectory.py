@@ -173,3 +173,16 @@ def test_wrong_calls_say_why():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+@pytest.mark.slow
+def test_sequences_from_a_store_that_is_fetched_ahead():
+    """Only a table of 8 MB is, and here its columns are wide, narrow, of an odd width and empty."""
+    buffer, numbers = jxr.TrajectoryBuffer(2**18, 9), np.arange(50, dtype=np.int32)
+
+    def columns(numbers):
+        return {width: np.multiply.outer(numbers, np.arange(1, width + 1)) for width in (0, 11, 32)} | {1: numbers}
+
+    fill = jax.jit(lambda data: buffer.sample(buffer.extend(buffer.init(columns(numbers[0])), data), KEY, 4))
+    data = jax.device_get(fill(columns(numbers)).data)
+    jax.tree.map(np.testing.assert_array_equal, data, columns(data[1][:, :1] + np.arange(9)))

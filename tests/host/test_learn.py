@@ -1,5 +1,8 @@
 """`Stateful.learn` gives what its separate calls would, in one program, and an error in `update` loses nothing."""
 
+import gc
+import weakref
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -78,11 +81,16 @@ def test_it_gives_the_same_by_separate_calls(elsewhere):
         assert {device for leaf in jax.tree.leaves(replay.state) for device in leaf.devices()} == {home}
 
 
+def needs_a_petabyte(carry, batch):
+    line = batch.data[0] + jnp.arange(2.0**24)
+    return carry + jnp.sort(line[:, None] * line[None]).sum(), batch.data, None
+
+
 def fails_while_running(carry, batch):
     def refuse(_):
         raise ArithmeticError("refused")
 
-    return jax.pure_callback(refuse, carry, batch.data), None, None
+    return jax.pure_callback(refuse, carry, batch.data), batch.data, None
 
 
 @pytest.mark.parametrize(
@@ -92,9 +100,10 @@ def fails_while_running(carry, batch):
         (lambda carry, batch: (carry, batch.data), TypeError, r"\(carry, priorities, aux\), got a tuple of 2"),
         (lambda carry, batch: (carry, batch.data.sum(), None), ValueError, r"priorities: expected shape \(4,\)"),
         (fails_while_running, Exception, "refused"),
+        pytest.param(needs_a_petabyte, Exception, "(?i)memory|allocat", marks=pytest.mark.slow),
         ([], TypeError, "update: expected a function"),
     ],
-    ids=["raises", "pair", "shape", "callback", "list"],
+    ids=["raises", "pair", "shape", "callback", "memory", "list"],
 )
 def test_an_error_in_update_loses_nothing(function, error, message):
     replay = twins()[0]
@@ -118,6 +127,26 @@ def test_too_little_raises_and_changes_nothing():
         replay.learn(update, carry, 4, times=0)
     with pytest.raises(TypeError, match="called under jit or another trace"):
         jax.vmap(lambda carry: replay.learn(update, carry, 4))({"mean": np.zeros(2)})
+
+
+def test_a_bound_method_is_traced_once_and_its_agent_can_be_freed():
+    class Agent:
+        def __init__(self):
+            self.replay, self.traces = jxr.Stateful(jxr.ItemBuffer(8)), 0
+
+        def update(self, carry, batch):
+            self.traces += 1
+            return carry, None, None
+
+    agent = Agent()
+    agent.replay.add(np.float32(1))
+    for _ in range(3):  # with a waiting step, and then without
+        agent.replay.learn(agent.update, None, 4)
+    assert agent.traces == 1
+    replay = weakref.ref(agent.replay)
+    del agent
+    gc.collect()
+    assert replay() is None
 
 
 def counting(carry, batch):
