@@ -24,6 +24,7 @@ from jaxreplay.buffers.transition import TransitionBatch, TransitionBuffer
 from jaxreplay.checkpoint.files import save_object
 from jaxreplay.checkpoint.loading import load
 from jaxreplay.checkpoint.saving import save
+from jaxreplay.disk.on_disk import OnDisk
 from jaxreplay.envs.auto_reset import AutoReset, AutoResetState
 from jaxreplay.host.stateful import Stateful
 from jaxreplay.inspection.in_place import check_in_place
@@ -98,6 +99,7 @@ __all__ = [
     "MinMaxNormalizer",
     "Mixture",
     "NotEnoughData",
+    "OnDisk",
     "Parameter",
     "ParameterState",
     "PercentileScale",

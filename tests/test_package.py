@@ -31,6 +31,7 @@ MAY_IMPORT["transfer"] = ["buffers", "items", "reading", "samplers", "states", "
 MAY_IMPORT["datasets"] = ["buffers", "interop", "states", "storage", "transfer"]
 MAY_IMPORT["inspection"] = ["states"]
 MAY_IMPORT["host"] = ["buffers", "checkpoint", "reading", "states", "storage", "writing"]
+MAY_IMPORT["disk"] = ["buffers", "checkpoint", "host", "states", "storage"]
 MAY_IMPORT["released"] = ["buffers", "checkpoint", "samplers", "states", "storage", "transforms"]
 MAY_IMPORT |= {"interop": ["envs", "transforms"], "plot": ["__init__"]}
 PARTS = sorted({path.stem for path in SOURCE.glob("[a-z]*")} - {"py"})

@@ -1,6 +1,7 @@
 """A buffer of n-step transitions."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import jax
@@ -144,13 +145,24 @@ class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma", "horizon"
             ([0.5], [2], [0.0])
         """
         self._check(state)
+        return self._relabel(functools.partial(self._windows, state), batch, fn, goals, where)
+
+    def _relabel(
+        self,
+        read: Callable[[jax.Array], tuple[Transition, jax.Array]],
+        batch: TransitionBatch,
+        fn: Callable[..., Transition],
+        goals: PyTree,
+        where: ArrayLike | None,
+    ) -> TransitionBatch:
+        """`read` gives the `_windows` of ids."""
         if not isinstance(batch, TransitionBatch) or batch.ids.shape != batch.valid.shape:
             raise TypeError(f"batch: expected a TransitionBatch of this buffer, not of a Mixture, got {batch!r}.")
         if not callable(fn):
             raise TypeError(f"fn: expected a function of a step, got {type(fn).__name__}. It comes before the goals.")
         batch, goals = gathered(batch), relabelling.validate_goals(goals, batch.ids.shape)
         chosen = None if where is None else validate_flags("where", gathered(where), batch.ids.shape)
-        stored, lengths = self._windows(state, validate_ids(batch.ids))
+        stored, lengths = read(validate_ids(batch.ids))
         if where is not None:
             relabelling.check_unchanged(batch.data, stored, lengths.ndim)
         return self._relabelled(batch, stored, relabelling.changed(fn, stored, goals), lengths, chosen)

@@ -36,7 +36,7 @@ def commit(path: PathLike, manifest: Json, write_arrays: Callable[[Path], None])
         What could not be removed afterwards, and why. The save has succeeded all the same.
     """
     root, leads, untidy = absolute(path), jax.process_index() == 0, []
-    _refuse_foreign(root)
+    refuse_foreign(root, "a checkpoint", _MANIFEST, lambda name: name == LOCK or _is_made_by_a_save(name))
     make_folder(root)
     with locked(root, writing=True) if leads else contextlib.nullcontext(False) as lock_was_refused:
         number, mount_lacks_locks = processes.from_first([_next_number(root) if leads else 0, lock_was_refused])
@@ -97,13 +97,14 @@ def verified_arrays(path: PathLike, manifest: Json) -> Path:
     return arrays
 
 
-def _refuse_foreign(root: Path) -> None:
+def refuse_foreign(root: Path, kind: str, sign: str, is_ours: Callable[[str], bool]) -> None:
+    """Requires that a folder is absent, has the entry `sign`, or has nothing that is someone else's."""
     names = [entry.name for entry in root.iterdir()] if root.is_dir() else []
-    others = [name for name in names if not (name == LOCK or _is_made_by_a_save(name) or _HOUSEKEEPING.fullmatch(name))]
-    if (others and _MANIFEST not in names) or (root.exists() and not root.is_dir()):
+    others = [name for name in names if not (is_ours(name) or _HOUSEKEEPING.fullmatch(name))]
+    if (others and sign not in names) or (root.exists() and not root.is_dir()):
         such_as = f", such as {min(others)}" if others else ""
         raise FileExistsError(
-            f"{root} holds something other than a checkpoint{such_as}. Choose a new path or an empty folder."
+            f"{root} holds something other than {kind}{such_as}. Choose a new path or an empty folder."
         )
 
 

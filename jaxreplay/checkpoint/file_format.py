@@ -50,7 +50,7 @@ def describe_state(state: State) -> Json:
     settings = {name: np.asarray(value).item() for name, value in state.settings}
     for where, leaf in jax.tree_util.tree_leaves_with_path(spec):
         settings["data" + jax.tree_util.keystr(where)] = f"{leaf.dtype}{list(leaf.shape)}"
-    return {"settings": settings, "example": _encode(spec)}
+    return {"settings": settings, "example": encode_example(spec)}
 
 
 def decode_example(encoded: Json) -> PyTree:
@@ -71,13 +71,14 @@ def decode_example(encoded: Json) -> PyTree:
     return None
 
 
-def _encode(spec: PyTree) -> Json:
+def encode_example(spec: PyTree) -> Json:
+    """The containers, shapes and dtypes of a pytree."""
     if isinstance(spec, jax.ShapeDtypeStruct) and isinstance(spec.dtype, np.dtype):
         return {"shape": list(spec.shape), "dtype": spec.dtype.name}
     if type(spec) is dict and all(type(key) in (str, int) for key in spec):
-        return {"dict": [[key, _encode(value)] for key, value in spec.items()]}
+        return {"dict": [[key, encode_example(value)] for key, value in spec.items()]}
     if type(spec) in (list, tuple):
-        return {type(spec).__name__: [_encode(value) for value in spec]}
+        return {type(spec).__name__: [encode_example(value) for value in spec]}
     if type(spec) is Transition:
-        return {"transition": _encode(vars(spec))}
+        return {"transition": encode_example(vars(spec))}
     return {} if spec is None else {"other": str(getattr(spec, "dtype", type(spec).__name__))}

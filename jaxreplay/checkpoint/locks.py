@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from jaxreplay.base.paths import UNSUPPORTED
+from jaxreplay.base.warn import warn
 from jaxreplay.checkpoint.own_thread import stop_if_cancelled
 
 LOCK = "jaxreplay.lock"  # a file, since a lock on a folder does not reach the other machines of an NFS mount
@@ -39,6 +40,27 @@ def locked(folder: Path, *, writing: bool) -> Iterator[bool]:
 
 
 @contextlib.contextmanager
+def claimed(path: Path) -> Iterator[None]:
+    """Holds the lock on a file until the block or the process ends. It raises if another has that lock."""
+    taken = BlockingIOError(f"{path.parent} is open already, in this process or another. Close it there first.")
+    turn = _turns.setdefault((process := os.getpid(), path), threading.Lock())
+    if not turn.acquire(blocking=False):
+        raise taken
+    with contextlib.ExitStack() as release:
+        release.callback(turn.release)
+        if _HAS_FLOCK:
+            import fcntl
+
+            file = release.enter_context(path.open("ab"))
+            if has_lock := _flock(file.fileno(), fcntl.LOCK_EX, taken):
+                # Closing is not enough if a child was forked meanwhile, and a child that exits must not unlock.
+                release.callback(lambda: fcntl.flock(file, fcntl.LOCK_UN) if os.getpid() == process else None)
+        if not (_HAS_FLOCK and has_lock):
+            warn(f"{path.parent} cannot be locked on this system. Make sure that no other process opens it.")
+        yield
+
+
+@contextlib.contextmanager
 def _among_processes(path: Path, writing: bool) -> Iterator[bool]:
     """The lock ends with its process. A reader writes nothing, so it takes none if no writer has made the file."""
     if not _HAS_FLOCK or not (writing or path.is_file()):
@@ -54,7 +76,7 @@ def _among_processes(path: Path, writing: bool) -> Iterator[bool]:
                 fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough if a child was forked meanwhile
 
 
-def _flock(descriptor: int, kind: int) -> bool:
+def _flock(descriptor: int, kind: int, if_taken: Exception | None = None) -> bool:
     """Takes the lock, or returns False on a mount that has none. It polls, so that Ctrl-C can cancel a waiting save."""
     import fcntl
 
@@ -63,6 +85,8 @@ def _flock(descriptor: int, kind: int) -> bool:
             fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
             return True
         except BlockingIOError:
+            if if_taken is not None:
+                raise if_taken from None
             stop_if_cancelled()
             time.sleep(0.02)
         except OSError as error:

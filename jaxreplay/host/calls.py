@@ -30,6 +30,13 @@ class Key(Node):
         check_key(key)
         return cls(jax.device_put(np.array(jax.random.key_data(key))), jax.random.key_impl(key))
 
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Key":
+        return cls.of(jax.random.wrap_key_data(jnp.array(saved["data"], jnp.uint32), impl=saved["impl"]))
+
+    def as_json(self) -> dict[str, Any]:
+        return {"data": self.data.tolist(), "impl": str(self.impl)}
+
     def typed(self) -> jax.Array:
         key: jax.Array = jax.random.wrap_key_data(self.data, impl=self.impl)
         return key

@@ -1,0 +1,1 @@
+"""`OnDisk`: the observations in files, and their numbers in an ordinary buffer."""
