@@ -1,6 +1,8 @@
 """Relabelling beside a plain batch, and the queue and the mixture beside flashbax's.
 
-Each is timed alone, and with a network that learns from the batch in the same step.
+Each is timed alone, and with a network that learns from the batch in the same step. A relabelled batch's time includes
+the draw of future goals, and a function that writes them into four rows in five. Both queues make the same scatters
+and gathers.
 """
 
 import dataclasses

@@ -1,4 +1,7 @@
-"""The buffers that keep other entries than the newest: a reservoir at two capacities, and a round of PLR."""
+"""The buffers that keep other entries than the newest: a reservoir at two capacities, and a round of PLR.
+
+jaxued sorts the scores for each add.
+"""
 
 from unittest import mock
 

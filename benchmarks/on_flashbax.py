@@ -1,4 +1,9 @@
-"""The same steps on flashbax, with the glue that it leaves to its user."""
+"""The same steps on flashbax, with the glue that it leaves to its user.
+
+The faster of its two layouts counts, but `compact` is compared only with the one that stores no `next_obs`. Its
+sequences cross episode ends, so ours use `boundary="cross"`. The trajectories are those of a `TrajectoryBuffer`, and
+there neither side stores `next_obs`.
+"""
 
 import functools
 import warnings

@@ -1,4 +1,11 @@
-"""Replay steps beside their peers, and what each option of ours costs."""
+"""Replay steps beside their peers, and what each option of ours costs.
+
+With sequences, the network is two fifths of our step, and most of the rest is waiting for memory. So it is with large
+batches, where we read `obs` and `next_obs` from two tables.
+
+Each fused kernel has a fixed cost to compile. With priorities we have more than flashbax, since we also follow
+episodes, ids and pending items.
+"""
 
 import dataclasses
 import functools

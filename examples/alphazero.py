@@ -1,7 +1,8 @@
 """AlphaZero with Gumbel search (Danihelka et al., 2022) on Pgx's Connect Four, as one compiled loop.
 
-A game of self-play is cut off at a limit of moves. It then has no outcome, so it teaches the policy and not the value.
-Each iteration also searches some stored positions again, and writes the better policies back.
+A game of self-play opens with eight random moves, and then takes 16 simulations for each. It is cut off at a limit of
+moves. It then has no outcome, so it teaches the policy and not the value. Each iteration also searches 16 stored
+positions again, and writes the better policies back.
 
 The network is judged without search: it plays its likeliest legal move against a player who moves at random.
 """

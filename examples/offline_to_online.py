@@ -2,6 +2,11 @@
 
 Without --dataset it records a mediocre policy on Pendulum-v1, once, under MINARI_DATASETS_PATH or else in
 ~/.minari/datasets. Nothing is downloaded. With --no-data the same agent learns from its own steps alone.
+
+Like RLPD it makes several updates a step and has layer norm in its critics, but it has two critics rather than ten.
+
+A dataset whose shapes or action bounds differ from those of --env is refused, but its dynamics and rewards are not
+checked. gymnax's Pendulum-v1 has those of Gymnasium's, so a dataset from either will do.
 """
 
 import dataclasses

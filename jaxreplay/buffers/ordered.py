@@ -79,7 +79,7 @@ class OrderedBuffer(Buffer[BatchT], Generic[BatchT, Step]):
         """Counts the stored steps of each item's episode that lie before and after the item's first step.
 
         With `boundary="cross"`, all steps of an environment count as one episode that has not ended. Each id costs
-        O(log capacity) small reads, however long its episode is.
+        O(log capacity) small reads, however long its episode is. On a CPU it costs O(log length).
 
         Args:
             state: The buffer's state.
@@ -104,6 +104,9 @@ class OrderedBuffer(Buffer[BatchT], Generic[BatchT, Step]):
         self, state: BufferState, ids: ArrayLike, offsets: range | ArrayLike, *, pad: Padding = "zeros"
     ) -> Window[Step]:
         """Reads the steps around items. It never shows another episode, an evicted step or an unwritten row.
+
+        It costs only the steps that you ask for. With `pad="edge"` it also searches for the episode's end, as `extent`
+        does.
 
         Args:
             state: The buffer's state.

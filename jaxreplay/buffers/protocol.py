@@ -47,6 +47,21 @@ class Buffer(SamplingBuffer[BatchT]):
     ) -> BufferState[Data]:
         """Adds one step of each environment, and returns the new state. In a full buffer, the oldest steps make room.
 
+        Some dtypes are cast to those of the example given to `init`, and others are refused:
+
+        - Another width of the same kind is cast, such as float64 for float32. So is a bool for an int, and a bool or an
+          int for a float. A concrete integer outside the field's range raises an error. A float is rounded, to infinity
+          if it is too large.
+        - An int or a float is cast to a flag or a mask. A concrete value must be 0 or 1, and a traced one is true
+          unless it is 0.
+        - A float for an int is refused. So is anything but a bool for any other bool field, and a wider integer array
+          for 8 or 16 bits.
+        - A NumPy masked array with a masked entry is refused. Pass `x.filled(value)`.
+
+        Those checks of values need a call outside `jit`, because `jit` itself narrows int64 arguments and drops a NumPy
+        mask. To check the range of a wider integer array on a device, the call has to wait for that array. Cast it
+        yourself to avoid the wait.
+
         Args:
             state: The buffer's state.
             data: A pytree like the example given to `init`. If the buffer has `num_envs`, every leaf has a leading axis
@@ -149,8 +164,14 @@ class Buffer(SamplingBuffer[BatchT]):
     def update_priorities(self, state: BufferState[Data], ids: ArrayLike, priorities: ArrayLike) -> BufferState[Data]:
         """Sets the priorities of the items that `ids` name, and returns the new state.
 
-        An id whose item has been evicted changes nothing, so it is safe to add between `sample` and this call. If an id
-        occurs several times, its largest priority wins. Under `Uniform` the state stays as it is.
+        An id whose item has been evicted changes nothing, so it is safe to add between `sample` and this call. That
+        holds for at least `2^30 / num_envs` further steps of its environment. If an id occurs several times, its
+        largest priority wins. Under `Uniform` the state stays as it is.
+
+        An item's chance follows its *mass*, as [`Prioritized`][jaxreplay.Prioritized] explains. One of zero mass counts
+        in `size`, but is never drawn. Masses are float32, and are summed in a tree. So that no sum overflows or loses
+        one, they stop at float32's largest value, and a positive mass is raised to at least 2e-28 (less in a small
+        buffer). Each level of the tree makes a fresh 24-bit draw.
 
         Args:
             state: The buffer's state.
@@ -255,7 +276,10 @@ class Buffer(SamplingBuffer[BatchT]):
         return state.store.is_full()
 
     def max_priority(self, state: BufferState) -> jax.Array:
-        """Returns the priority that a new item gets if it is given none, as a float32 scalar."""
+        """Returns the priority that a new item gets if it is given none, as a float32 scalar.
+
+        An item gets the value that this had just before the item's last step came in.
+        """
         self._check(state)
         # A copy, which outlives a donation of the state.
         return jnp.copy(state.sampler.default_priority())

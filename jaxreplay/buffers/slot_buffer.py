@@ -56,7 +56,10 @@ class SlotBuffer(AnyBuffer, leaves=("min_size",)):
         return self._sample(state, key, shape=shape, replace=replace, axis_name=axis_name)
 
     def get(self, state: SlotState[Data], ids: ArrayLike) -> Batch[Data]:
-        """Reads the entries that `ids` `[*B]` name, as a batch of `[*B]`. A replaced one's row is not `valid`."""
+        """Reads the entries that `ids` `[*B]` name, as a batch of `[*B]`. A replaced one's row is not `valid`.
+
+        The id of a replaced entry names nothing until its slot has been written `2^32 / capacity` more times.
+        """
         self._check(state)
         return self._get(state, validate_ids(ids))
 

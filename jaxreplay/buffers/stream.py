@@ -65,6 +65,11 @@ class StreamBuffer(OrderedBuffer[BatchT, Transition], free=("frame_padding",)):
     ) -> Goals:
         """Draws a goal for each item, which is the `next_obs` of a stored step of its episode, finished or not.
 
+        Other libraries differ. Stable-Baselines3's HER draws from finished episodes only, and keeps `done` as it was
+        stored. In OGBench a goal is an `obs`, so an episode's true final state is never one, and geometric offsets pile
+        up on the last step as with `tail="clip"`. JaxGCRL renormalizes inside the sampled window rather than over all
+        that is stored of the episode.
+
         Args:
             state: The buffer's state. A buffer with `boundary="cross"` refuses this call.
             key: One PRNG key.

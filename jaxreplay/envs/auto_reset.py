@@ -49,6 +49,20 @@ class AutoReset(Settings, leaves=("max_steps", "params")):
     Both functions are those of ONE raw environment, which neither batches nor resets itself. They may change
     the dicts that they are given in place.
 
+    The reset decides the dtypes of `env_state` and `obs`, so start a float as `0.0`. A step's result is cast to them,
+    and refused if it has another structure or shape, or if the cast could lose values, as from a float to an integer.
+    If an observation is cast to a narrower dtype, as from float32 to a reset's float16, you get a warning. You also get
+    one for uint32 to int32, and for a traced `jnp.where(c, 300, 0)` to uint8, but not for a Python number in range.
+
+    Nothing from an ended episode reaches the next, not even a NaN. So keep a curriculum in `params`, and change it with
+    `dataclasses.replace(envs, params=...)`.
+
+    Without a pool, a step in which no episode ends does not run `reset_fn`. A step in which any episode ends runs it
+    for all `num_envs`, and keeps the results that it needs. Under a `jax.vmap` of your own, as over seeds, every step
+    runs it. With many environments nearly every step ends an episode, so use a `pool` if resets are expensive. A step
+    then only copies a start from the pool, and the agent sees no other starts until you call `reset` again. If an
+    environment keeps a key for its noise in its own state, as Playground's do, that noise repeats with the start.
+
     Attributes:
         reset_fn: `reset_fn(key)` returns `(env_state, obs)`, two pytrees. Their dtypes are the state's.
         step_fn: `step_fn(key, env_state, action)` returns `(env_state, obs, reward, terminated)`, and may add
@@ -57,7 +71,8 @@ class AutoReset(Settings, leaves=("max_steps", "params")):
         max_steps: The time limit. An episode's step of this number is truncated, unless it terminates. None sets no
             limit.
         pool: If None, every episode starts from a new call of `reset_fn`. Otherwise `reset` makes this many first
-            states, and episodes draw among them. With `params` each environment has so many of its own.
+            states, and episodes draw among them. With `params` each environment has so many of its own, made from its
+            `params` as they were at `reset`.
         params: Any pytree with a leading axis `[num_envs]`, if there is one. Each environment gets its row as the last
             argument of both functions.
 

@@ -19,6 +19,23 @@ def from_brax(
 ) -> AutoReset:
     """Runs a raw Brax environment, in place of Brax's training wrappers. `state.env_state` is Brax's `State`.
 
+    The raw environment's `done` is `terminated`, whatever its `info["time_out"]` says. An episode has at most
+    `ceil(episode_length / action_repeat)` transitions, and what differs between randomized systems becomes `params`.
+
+    Brax 0.14.2 does not run on MuJoCo 4, so the `brax` extra installs an earlier MuJoCo. Its environments do not
+    pickle, and neither does an `AutoReset` around one.
+
+    An environment from `brax.envs.create`, `training.wrap` or Playground's `wrap_for_brax_training` raises
+    `ValueError`, since those training wrappers cannot give a right `Transition`:
+
+    - They replace `state.obs` with a first observation where `done` is set. The final one is gone, so a truncated step
+      would bootstrap from the wrong state.
+    - They set `done` at a time limit too, with `info["truncation"]`, which Playground's `full_reset=True` then zeroes.
+      A time limit so reads as a termination, and loses its bootstrap.
+    - Without `full_reset`, they give each environment one first state forever and never reset `info`, so an episode
+      inherits the one before.
+    - They keep only the last `done` of an action's repeats, so an episode can run past its end.
+
     Args:
         env: What `brax.envs.get_environment` returns, with or without wrappers of your own.
         num_envs: How many to run, or None for one and no leading axis.

@@ -31,6 +31,10 @@ class GymnasiumStep:
     With a vector environment, `mask` and `reset` are `[num_envs]`, and the leaves of `transition` and `obs` start with
     that axis. With a single environment they lack it.
 
+    With ale-py in `NextStep`, the adapter learns of a restart only from the call that makes it. So `reset` is true
+    twice in a row if a life is lost in the step that reaches the time limit. With `episodic_life` that also happens at
+    the first lost life, unless `gymnasium.make_vec` made the environment. The stored steps are not affected.
+
     Attributes:
         transition: The step, with the true final observation where an episode ends.
         mask: False where the environment only reset itself and `transition` holds no step. Pass it to `add`.
@@ -53,7 +57,28 @@ class GymnasiumEnv:
     """Steps a single or vector Gymnasium environment, and starts a new episode wherever one ends.
 
     Observations are read-only NumPy copies in the dtypes that the environment gave, so they stay true when it reuses
-    its arrays.
+    its arrays, as with `copy=False`. Those of `Dict` and `Tuple` spaces are plain dicts and tuples. A buffer stores
+    them in the dtypes of its example, and `example` takes those from the spaces.
+
+    A final observation may have values that the dtype of the others cannot hold. In a float space, that step's
+    `next_obs` is widened. In an integer space it is cast, as a vector environment casts all the others, with a warning.
+
+    These wrappers need care:
+
+    - `DictInfoToList` works in every autoreset mode, and `step.info` is then its list.
+    - In `SameStep`, a vector wrapper of your own that changes observations must change `info["final_obs"]` too.
+    - In `Disabled`, Gymnasium's vector `RecordEpisodeStatistics` zeroes the sums of all environments when only some are
+      reset, and so does its `NormalizeReward` in 1.4. The adapter puts back those of the episodes that go on. A vector
+      wrapper of your own must read `options["reset_mask"]` before it calls the inner `reset`, which removes it.
+    - Around ale-py, wrappers must pass on `"frame_number"`, `"episode_frame_number"` and `"lives"` in `info`, which
+      tell a restart from a lost life.
+
+    Environments that reset themselves, and leave the last observation in `info`, are treated as follows:
+
+    - A single one, such as gymnax's `GymnaxToGymWrapper`, is still reset, so that its wrappers start anew.
+    - For several of those in a `SyncVectorEnv`, each one's own report is taken, in every mode.
+    - gymnax's `GymnaxToVectorGymWrapper` counts as `SameStep`.
+    - A single one in `gymnasium.wrappers.Autoreset` is reset before the wrapper would do it, so no call is masked.
 
     Args:
         env: The environment, wrappers included. From now on, reset and step it only through this object.
@@ -125,6 +150,14 @@ class GymnasiumEnv:
         Returns:
             The pair `obs, info`, as in Gymnasium. With a vector environment, the leaves of `obs` have a leading axis
                 `[num_envs]`.
+
+        Raises:
+            RuntimeError: If an episode has just ended in `NextStep` with `shared_memory=False`, where a worker would
+                reset twice.
+
+        Warns:
+            UserWarning: If an observation is wider than its space, such as float32 in a float16 `Box`. It accepts
+                float64 for float32, and any integer for a `Discrete`.
         """
         if "reset_mask" in (options or {}):
             raise ValueError("options: expected no 'reset_mask'. step resets each environment whose episode ends.")
@@ -144,6 +177,8 @@ class GymnasiumEnv:
     def step(self, action: PyTree) -> GymnasiumStep:
         """Steps every environment, and starts a new episode where one ends.
 
+        Once it has refused what the environment returned, call `reset` before the next step.
+
         Args:
             action: An action in the shape of the action space, with a leading axis `[num_envs]` for a vector
                 environment, also for one of size 1. Its leaves are JAX arrays, NumPy arrays, lists or scalars.
@@ -151,6 +186,18 @@ class GymnasiumEnv:
         Returns:
             A `GymnasiumStep` with the same leading axis. Add it with `add(step.transition, mask=step.mask)`, and act
                 next on `step.obs`.
+
+        Raises:
+            TypeError: If an action, or what the environment returns, is a NumPy masked array with a masked entry. Fill
+                it with `.filled(value)`.
+            ValueError: If an environment leaves its last observation in `info` itself, and a wrapper may change
+                observations but not that one. That goes for Gymnasium's wrappers that change observations, for one of
+                yours with its own `reset` or observation space, and for any `AsyncVectorEnv`, whose wrappers the
+                adapter cannot see. It is raised at the latest when the first episode ends. An environment that reports
+                a final observation without resetting looks the same from outside, and is treated alike.
+
+        Warns:
+            UserWarning: If a reward has the shape `(1,)`, since `reward + discount * values` would then be `[B, B]`.
         """
         if self._obs is None:
             raise RuntimeError("step: no episode has started, or the last step was refused. Call reset first.")

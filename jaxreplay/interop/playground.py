@@ -19,6 +19,11 @@ def from_playground(
 ) -> AutoReset:
     """Runs a raw Playground environment, in place of `wrap_for_brax_training`. `state.env_state` is its `State`.
 
+    It treats episodes and training wrappers as [`from_brax`][jaxreplay.interop.brax.from_brax] does.
+
+    Playground runs with `impl="jax"` and with `impl="warp"`, which is tested on a CPU and without vision. Warp holds
+    the contacts of a whole batch in `naconmax` places, and a pool is made as one batch, so allow for its size.
+
     Args:
         env: What `mujoco_playground.registry.load` returns, with or without wrappers of your own.
         num_envs: How many to run, or None for one and no leading axis.
@@ -27,6 +32,8 @@ def from_playground(
             takes the config's, or 1 if it has none.
         pool: How many first states to make once and draw among, or None for a new one in every episode.
         randomization_fn: As in Playground, it takes `env.mjx_model` and returns `num_envs` models and their `in_axes`.
+            For one of Playground's own, pass
+            `functools.partial(registry.get_domain_randomizer(name), rng=jax.random.split(key, num_envs))`.
 
     Returns:
         An `AutoReset` whose actions are `[num_envs, env.action_size]`, and whose rewards and flags are `[num_envs]`.

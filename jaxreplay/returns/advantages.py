@@ -18,6 +18,9 @@ from jaxreplay.returns.trajectory import Trajectory, along_time, evaluate
 class Estimate(Node):
     """What an advantage estimator returns. Read its two arrays by name, since it does not unpack as a tuple.
 
+    Like the results of all return functions they are float32, also for bfloat16 or integer inputs. With x64 on they
+    are float64 if any reward, value or ratio is.
+
     Attributes:
         targets: What the critic should have predicted, shaped like the rewards.
         advantages: The weights of the policy gradient, shaped like the rewards and not normalized. Like the targets
@@ -47,6 +50,11 @@ def gae(
     The advantages are `A[t] = r[t] + d[t] V'[t] - V[t] + gamma lam A[t+1]`, without the last term at an end. The
     targets are `A + V`.
 
+    The compiled program of a return function does not grow with the number of steps `T`. A sum to the episode's end
+    takes `T` trips of a loop on a CPU. On a GPU or TPU it takes `log T` trips and `T log T` work. The two add in
+    different orders, so platforms agree only to rounding. On a CPU, large arrays are fastest with time as axis 0 and
+    all environments in one call, since any other `time_axis` transposes the inputs.
+
     Args:
         rewards: The reward of each step, `[T]` or any shape with time on `time_axis`, such as `[T, num_envs]`.
         values: The value of each step's `obs`, shaped like `rewards`.
@@ -64,6 +72,7 @@ def gae(
         skip: Bools shaped like `terminated`, true for rows that are not the agent's moves, such as a tool's tokens. The
             step before a run of them in its episode, if there is one, takes the run's rewards undiscounted, its last
             `next_values` and its flags. Skipped rows give 0, and their `values` are never read.
+            verl differs: it ignores the rewards of skipped tokens, and whitens the advantages.
 
     Returns:
         An `Estimate` whose `targets` and `advantages` are each shaped like `rewards`, in at least float32.

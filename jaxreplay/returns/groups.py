@@ -21,7 +21,9 @@ def group_advantages(
 ) -> jax.Array:
     """Compares each reward with the others of its group, as in GRPO (Shao et al., 2024) and RLOO.
 
-    A group of equal rewards, or of only one, gives exactly 0.
+    With `normalize=False` it gives Dr. GRPO's advantage, and with `baseline="leave_one_out"` as well it gives RLOO's.
+    A group of equal rewards, or of only one, gives exactly 0, where verl gives about the reward for a group of one.
+    The result is differentiable.
 
     Args:
         rewards: An array of any shape with the members of a group along `axis`, such as `[prompts, answers]`.
@@ -29,7 +31,7 @@ def group_advantages(
         baseline: What is subtracted from a reward. "mean" takes the mean of its group, and "leave_one_out" that of the
             other members.
         normalize: Whether to divide by the group's sample standard deviation plus `epsilon`.
-        epsilon: A scalar of at least 0 that keeps the divisor away from 0.
+        epsilon: A scalar of at least 0 that keeps the divisor away from 0. The default is verl's, and TRL's is 1e-4.
         mask: Bools shaped like `rewards`. A false entry gives 0, is never read and is no member of its group.
 
     Returns:
@@ -51,7 +53,7 @@ def group_advantages(
 def sequence_priorities(td_errors: ArrayLike, *, mask: ArrayLike | None, eta: Scalar = 0.9) -> jax.Array:
     """Computes one priority for each sequence from its TD errors, as R2D2 does (Kapturowski et al., 2019).
 
-    It is `eta * max + (1 - eta) * mean` of the absolute errors.
+    It is `eta * max + (1 - eta) * mean` of the absolute errors. The result is differentiable.
 
     Args:
         td_errors: The errors `[*B, length]`, with time as the last axis.

@@ -89,7 +89,10 @@ def n_step_returns(
     """Computes the discounted sum of `n` rewards, bootstrapped from the state that they lead to.
 
     It is `G[t] = r[t] + gamma r[t+1] + ... + gamma^(m-1) (r[u] + d[u] V'[u])` with `u = t + m - 1`, where `m` is `n`,
-    or fewer if an end comes first. The cost grows with `log(n)`.
+    or fewer if an end comes first.
+
+    The compiled program does not grow with `n`. It makes `log(n)` passes over the `T` steps on a CPU, and `log(T)` on a
+    GPU or TPU or when differentiated. So does `discounted_returns` with a `horizon`.
 
     Args:
         rewards: The reward of each step, `[T]` or any shape with time on `time_axis`, such as `[T, num_envs]`.

@@ -49,6 +49,8 @@ class Normalizer(Standardizer, abc.ABC, leaves=("clip",)):
     def normalize(self, state: StandardizationState, x: PyTree) -> PyTree:
         """Normalizes one value or a batch of them. The state does not learn from them, which takes `update`.
 
+        A NaN is passed on, so that you see it.
+
         Args:
             state: What `init` or `update` returned.
             x: A pytree like the example, with leaves `[*B, *S]` for any batch axes `[*B]`, which may be none.

@@ -38,6 +38,9 @@ class ClippedGrads(Node):
 def sgd_optimizer(lr: LearningRate = 1e-3, *, maximize: bool) -> "optax.GradientTransformationExtraArgs":
     """Makes an optax optimizer that steps by `lr * grads`.
 
+    Like the two others, it works with `optax.chain`, flax's `TrainState` and `nnx.Optimizer`. `maximize` is required,
+    because optax descends and policy search ascends.
+
     Args:
         lr: The learning rate. It is a number, an optax schedule, or a `Parameter`, `LinearParameter` or
             `DecayParameter` of one value, which is stepped once for each update.

@@ -32,7 +32,7 @@ class TableParameter(Settings, abc.ABC):
         object.__setattr__(self, "shape", as_shape(self.shape))
 
     def read(self, state: Any, index: Index = ()) -> jax.Array:
-        """Returns the present values, and counts no visit.
+        """Returns the present values, and counts no visit. They have JAX's default float dtype.
 
         Args:
             state: What `init` or an update returned.
@@ -73,6 +73,8 @@ class CountedParameter(TableParameter):
 
     def update(self, state: ParameterState, index: Index = ()) -> ParameterState:
         """Counts a visit to each cell that `index` names, as often as it names it, and returns the new state.
+
+        A negative index is outside the table.
 
         Args:
             state: What `init` or an earlier update returned.

@@ -69,7 +69,10 @@ class Box(Settings, leaves=("low", "high")):
         return self._sample_floats(key) if jnp.issubdtype(self.dtype, jnp.floating) else self._sample_ints(key)
 
     def contains(self, x: ArrayLike) -> jax.Array:
-        """Returns whether one value `[*shape]` is within the bounds, as a bool scalar. NaN never is."""
+        """Returns whether one value `[*shape]` is within the bounds, as a bool scalar. NaN never is.
+
+        It raises an error for a wrong shape, or for a float in an integer box.
+        """
         return _contains(self, x, self.low, self.high)
 
     def zeros(self) -> jax.Array:
@@ -147,7 +150,7 @@ class Discrete(Settings):
         return jax.random.randint(key, (), 0, self.n, self.dtype)
 
     def contains(self, x: ArrayLike) -> jax.Array:
-        """Returns whether one integer scalar is in the space, as a bool scalar."""
+        """Returns whether one integer scalar is in the space, as a bool scalar. A float or another shape raises."""
         return _contains(self, x, 0, self.n - 1)
 
     def zeros(self) -> jax.Array:

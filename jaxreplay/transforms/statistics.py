@@ -33,6 +33,9 @@ class Standardizer(Settings, leaves=("min_rate", "prior_count")):
     def init(self, example: PyTree) -> StandardizationState:
         """Makes a state that has seen nothing, whose mean is 0 and whose standard deviation is 1.
 
+        The statistics are float32, or float64 for a float64 example. Counts and sums carry their rounding error in a
+        second float, so one more sample still counts after 2^32.
+
         Args:
             example: One value without batch axes, such as one observation. It is any pytree of arrays `[*S]`.
         """
@@ -59,8 +62,9 @@ class Standardizer(Settings, leaves=("min_rate", "prior_count")):
     def dropped(self, state: StandardizationState) -> PyTree:
         """Returns how many values of each element were left out, as a pytree like the example of int32 `[*S]`.
 
-        A value is left out if it or its square is not finite. If a batch would overflow an element's variance, all of
-        the batch's values of that element are left out.
+        A value is left out if it or its square is not finite, which in float32 is from 1.8e19 on. If a batch would
+        overflow an element's variance, all of the batch's values of that element are left out. The count stops at the
+        largest int32.
         """
         check_state(state, StandardizationState)
         return as_counts(state.dropped)

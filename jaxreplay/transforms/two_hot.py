@@ -54,7 +54,9 @@ class TwoHot(Settings, leaves=("bins",)):
     def decode(self, probabilities: ArrayLike) -> jax.Array:
         """Turns probabilities `[*B, N]` into their means `[*B]`.
 
-        Equal probabilities over bins that mirror each other around 0 give exactly 0.
+        Equal probabilities over bins that mirror each other around 0 give exactly 0. That matters for bins as large as
+        DreamerV3's 5e8. Those from `jnp.linspace` do not mirror exactly, so start from a range of integers, as in
+        `TwoHot(symexp(jnp.arange(-20, 21)))`.
         """
         given = validate_probabilities(probabilities, len(self.bins))
         return by_rows(self.bins, given, function=mean_over, axes=given.ndim - 1)
