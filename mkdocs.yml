@@ -28,7 +28,9 @@ nav:
       - datasets.md
       - python-loops.md
       - checkpoints.md
+      - disk.md
       - devices.md
+      - actors.md
       - recipes.md
       - porting.md
       - examples.md

@@ -6,7 +6,7 @@ import platform
 
 import jax
 
-from benchmarks import agent, composed, eviction, filling, loops, memory, replay, returns, scaling
+from benchmarks import agent, composed, disk, eviction, filling, loops, memory, replay, returns, scaling
 
 SECTIONS = [
     replay.workloads,
@@ -23,6 +23,7 @@ SECTIONS = [
     loops.prefetch,
     filling.fill,
     memory.checkpoint,
+    disk.disk,
     scaling.scaling,
 ]
 
