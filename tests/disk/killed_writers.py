@@ -37,6 +37,7 @@ def write(path, pipe, saving, saved, taken, seed):
         if rng.random() < 0.1:
             replay.save()
             saved.value = now
+        pipe.send(now)
         time.sleep(0.01)
 
 
@@ -52,7 +53,9 @@ def main(path, kills):
         try:
             now = ours.recv()  # raises if the child has found a wrong frame
             saved.value = max(saved.value, now)
-            time.sleep(rng.uniform(0, 1.5))
+            for _ in range(rng.randrange(6)):  # counting writes lets a slow machine get as far as a fast one
+                ours.recv()
+            time.sleep(rng.uniform(0, 0.3))
             assert child.is_alive()
         finally:
             child.kill()
