@@ -14,9 +14,11 @@ from jaxreplay.base.types import ArrayLike, PyTree
 from jaxreplay.base.validation import spec_of
 from jaxreplay.buffers.any_buffer import AnyBuffer
 from jaxreplay.buffers.batch import Batch, NotEnoughData
-from jaxreplay.host.calls import FlatBuffer, Key
+from jaxreplay.host.calls import FlatBuffer, Key, ask
 from jaxreplay.host.in_place_state import InPlaceState, Supply
 from jaxreplay.host.placement import Placement, Router
+from jaxreplay.host.ratio import Ratio
+from jaxreplay.host.waiting import Waiting
 from jaxreplay.writing.write import NOTHING, Write
 
 BatchT = TypeVar("BatchT", bound=Batch, covariant=True)
@@ -52,6 +54,8 @@ class Core:
         self._lock, self._device, self._batch_device = threading.RLock(), device, batch_device
         self._placement, self._routers = Placement(device, batch_device), (Router(), Router())  # for add and extend
         self._in_place: InPlaceState | None = None
+        self._waiting = Waiting(self._lock)
+        self._ratio: Ratio | None = None
         self.buffer, self.key = buffer, jax.random.key(seed)
 
     @property
@@ -73,6 +77,7 @@ class Core:
             self._in_place.supply = Supply()
         # The buffer's numbers, such as `gamma`, go to the device once here rather than with every draw.
         self._buffer, self._settings = cast(Any, buffer), self._placement.state(FlatBuffer(*jax.tree.flatten(buffer)))
+        self._waiting.wake()
 
     @property
     @in_turn
@@ -96,6 +101,38 @@ class Core:
     def state(self, state: Any) -> None:
         self._go_on_with(self._taken_over(state), self._key.typed())
 
+    def close(self) -> None:
+        """Wakes every call that waits with a `RuntimeError`, and ends the iterators of `batches`.
+
+        From then on `add`, `extend` and every way of drawing raise that error too. The data stays: you may still read
+        it, `save` it, and `take` what is left in a `Queue`. A signal handler may call this.
+        """
+        with self._lock:
+            self._waiting.is_closed = True
+            self._waiting.wake()
+
+    def _keep_ratio(self, samples_per_insert: float | None, tolerance: float | None) -> None:
+        if samples_per_insert is None and tolerance is None:
+            return
+        if samples_per_insert is None or tolerance is None:
+            raise TypeError(
+                "samples_per_insert and tolerance: give both or neither. The tolerance is in rows, and must cover the "
+                "largest draw, and samples_per_insert times the steps of the largest write."
+            )
+        if not hasattr(self._buffer, "sample"):
+            raise TypeError(f"samples_per_insert: a {type(self._buffer).__name__} is not sampled. Use timeout alone.")
+        self._ratio = Ratio(self._waiting, samples_per_insert, tolerance)
+
+    def _count_from(self, owed: float | None) -> None:
+        """Sets the count of the ratio, if there is one. With None it starts when the buffer can next sample."""
+        if self._ratio is not None:
+            self._ratio.start_from(owed)
+
+    def _can_sample(self) -> bool:
+        if (in_place := self._in_place) is None:
+            return False
+        return in_place.supply.lasts(in_place.steps) or bool(in_place.run(ask("can_sample"), self._settings))
+
     def _needs(self, method: Callable[..., object]) -> None:
         """Raises `AttributeError`, as a read does by itself, if the buffer has no such method."""
         getattr(self._buffer, method.__name__)
@@ -109,10 +146,13 @@ class Core:
     def _write(self, in_place: InPlaceState, write: Write) -> None:
         in_place.write(self._placement.arguments(write))
         self._in_place = in_place
+        self._waiting.wake()
 
     def _go_on_with(self, in_place: InPlaceState, key: jax.Array) -> None:
         """Replaces the state. The key is placed anew, since a draw leaves it on the device of the old state."""
         self._in_place, self._key = in_place, self._placement.state(Key.of(key))
+        self._count_from(None)
+        self._waiting.wake()
 
     def _taken_over(self, state: Any) -> InPlaceState:
         self._buffer._check(state)

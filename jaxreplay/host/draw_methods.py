@@ -4,6 +4,7 @@
 # mypy: no-warn-return-any
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -24,6 +25,7 @@ from jaxreplay.host.in_place_state import CannotShare
 from jaxreplay.host.prefetching import Batches
 from jaxreplay.host.programs import Call, is_watched
 from jaxreplay.host.read_methods import ReadMethods
+from jaxreplay.host.waiting import deadline_of, seconds_until
 
 Carry = TypeVar("Carry")
 Aux = TypeVar("Aux")
@@ -37,15 +39,19 @@ class DrawMethods(ReadMethods[BatchT]):
         beta: Scalar | None = None,
         replace: bool = True,
         recent: int | None = None,
+        timeout: float | None = None,
     ) -> BatchT:
         """Draws a batch with a fresh key, as [`Buffer.sample`][jaxreplay.Buffer.sample] does.
 
         Its leaves start with the axes `[batch_size]`, or `[num_batches, batch_size]` if you pass that pair.
+
+        With a `timeout` in seconds, which may be `math.inf`, it waits that long until there is enough to draw from and
+        `samples_per_insert` allows the draw, and then raises `TimeoutError`.
         """
         self._needs(Buffer.sample)
         shape = self._buffer._check_draw(batch_size, beta, replace, recent)
-        call = calls.sample(shape, bool(replace))
-        return self._placement.batch(self._draw(call, beta, recent, 1 if replace else shape[-1]))
+        call, needed = calls.sample(shape, bool(replace)), 1 if replace else shape[-1]
+        return self._placement.batch(self._draw(call, beta, recent, needed, math.prod(shape), deadline_of(timeout)))
 
     def learn(
         self,
@@ -57,6 +63,7 @@ class DrawMethods(ReadMethods[BatchT]):
         beta: Scalar | None = None,
         replace: bool = True,
         recent: int | None = None,
+        timeout: float | None = None,
     ) -> tuple[Carry, Aux]:
         """Does `times` rounds of `sample`, your `update` and `update_priorities`, in one compiled program.
 
@@ -79,6 +86,7 @@ class DrawMethods(ReadMethods[BatchT]):
             beta: As for `sample`.
             replace: As for `sample`.
             recent: As for `sample`.
+            timeout: As for `sample`. Under `samples_per_insert` it waits once, for the rows of all rounds.
 
         Returns:
             The last carry, and each round's `aux` stacked along a leading axis `[times]`.
@@ -105,23 +113,29 @@ class DrawMethods(ReadMethods[BatchT]):
         except (TypeError, AttributeError):
             message = f"update: expected a function, got {type(update).__name__}. Put a model in the carry."
             raise TypeError(message) from None
+        rows, deadline = int(times) * math.prod(shape), deadline_of(timeout)
         with self._lock:
+            if self._in_place is None:  # this raises or waits as a draw would
+                refuse_traces(carry)
+                self._patiently(self._allocated, 1, rows, deadline)
             update = self._allocated().jitted(update)
         if not (self._placement.moves_batches or is_watched() or cast(Any, jax.config).jax_disable_jit):
             call = calls.learn(update, shape, bool(replace), int(times), self._buffer._keeps_priorities)
             try:
-                return self._draw(call, beta, recent, 1 if replace else shape[-1], carry)
+                return self._draw(call, beta, recent, 1 if replace else shape[-1], rows, deadline, carry)
             except CannotShare:
                 pass
         refuse_traces(carry)
-        each = []
-        for _ in range(times):
-            batch = self.sample(batch_size, beta=beta, replace=replace, recent=recent)
-            carry, priorities, aux = calls.updated(update, carry, batch)
-            if priorities is not None:
-                # If they come from a computation that failed, a write with them would fail too, after its donation.
-                self._update(batch.ids, jax.block_until_ready(priorities))
-            each.append(aux)
+        each: list[Aux] = []
+        with self._ratio.reserving(rows, self._lock, deadline) if self._ratio else contextlib.nullcontext():
+            for _ in range(times):
+                left = None if each else seconds_until(deadline)  # a `TimeoutError` must have changed nothing
+                batch = self.sample(batch_size, beta=beta, replace=replace, recent=recent, timeout=left)
+                carry, priorities, aux = calls.updated(update, carry, batch)
+                if priorities is not None:
+                    # If they come from a computation that failed, a write with them would fail too, after its donation.
+                    self._update(batch.ids, jax.block_until_ready(priorities))
+                each.append(aux)
         return carry, jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
 
     def sample_steps(self, batch_size: int | tuple[int, int], *, recent: int | None = None) -> StepBatch:
@@ -130,13 +144,15 @@ class DrawMethods(ReadMethods[BatchT]):
         The batch's leaves start with the axes `[batch_size]`, or `[num_batches, batch_size]` if you pass that pair.
         """
         self._needs(EpisodeBuffer.sample_steps)
-        return self._placement.batch(self._draw(calls.sample_steps(choices.batch_shape(batch_size)), None, recent, 0))
+        shape = choices.batch_shape(batch_size)
+        return self._placement.batch(self._draw(calls.sample_steps(shape), None, recent, 0, math.prod(shape), None))
 
     def batches(self, batch_size: int | tuple[int, int], *, prefetch: int = 2, **options: Any) -> Batches[BatchT]:
         """Returns an endless iterator of batches like those of `sample`, which a thread draws ahead.
 
-        The thread waits until `can_sample` is true. Use the iterator in a `with` block, whose end ends the thread. An
-        error in that thread is raised by `next`.
+        The thread waits until `can_sample` is true, and obeys `samples_per_insert`. Use the iterator in a `with` block,
+        whose end ends the thread. An error in that thread is raised by `next`. After this object's `close`, the
+        iterator gives the batches that were ready and then stops.
 
         Args:
             batch_size: The number of rows, or `(num_batches, batch_size)`, which every leaf of a batch starts with.
@@ -156,18 +172,19 @@ class DrawMethods(ReadMethods[BatchT]):
         self._needs(Buffer.sample)
         check_size("prefetch", prefetch, 0)
         choices.batch_shape(batch_size)
-        is_ready = False
 
-        def draw() -> BatchT | None:
-            nonlocal is_ready
-            if is_ready:
-                with contextlib.suppress(NotEnoughData):  # as after a `clear`
+        def draw() -> BatchT:
+            while True:
+                try:
                     return self.sample(batch_size, **options)
-            with self._lock:
-                is_ready = bool(self.can_sample())
-                return self.sample(batch_size, **options) if is_ready else None
+                except NotEnoughData:
+                    with self._lock:
+                        if self._can_sample():  # raises, unless another thread has added enough since
+                            return self.sample(batch_size, **options)
+                        self._waiting.until(self._can_sample, None, "steps")
 
-        return Batches(enable_x64(is_x64())(draw), prefetch)  # a thread starts with JAX's global settings
+        # A thread starts with JAX's global settings.
+        return Batches(enable_x64(is_x64())(draw), prefetch, self._waiting.wake)
 
     @in_turn
     def sample_goals(
@@ -187,15 +204,53 @@ class DrawMethods(ReadMethods[BatchT]):
         self._key = following
         return goals
 
-    def _draw(self, call: Call, beta: Scalar | None, recent: int | None, needed: int, *more: PyTree) -> Any:
-        """The result of a call that needs `needed` items to choose from, or `NotEnoughData`."""
+    def _draw(
+        self,
+        call: Call,
+        beta: Scalar | None,
+        recent: int | None,
+        needed: int,
+        rows: int,
+        deadline: float | None,
+        *more: PyTree,
+    ) -> Any:
+        """The result of a call that draws so many `rows`, and needs `needed` items to choose from."""
         refuse_traces((options := (beta, recent), more))
         if beta is not None or recent is not None:
             options = self._placement.arguments(calls.draw_options(beta, recent))
+        if self._ratio is None and deadline is None and not self._waiting.is_closed:
+            return self._draw_now(call, recent, needed, *options, *more)
+        with self._lock:
+            result = self._patiently(
+                lambda: self._draw_now(call, recent, needed, *options, *more), needed, rows, deadline
+            )
+            if self._ratio is not None:
+                self._ratio.drawn(rows)
+            return result
+
+    def _patiently(self, draw: Callable[[], Any], needed: int, rows: int, deadline: float | None) -> Any:
+        """Draws once the ratio allows it. With a deadline, it tries again for as long as there is too little."""
+        self._waiting.check_open()
+        while True:
+            if self._ratio is not None:
+                self._ratio.wait_to_draw(rows, deadline)
+            try:
+                return draw()
+            except NotEnoughData:
+                if needed >= self._buffer.capacity + math.prod(self._buffer._env_shape):  # more than it ever holds
+                    raise
+                if self._ratio is not None:
+                    self._ratio.starved()
+                if deadline is None:
+                    raise
+                self._waiting.sleep(deadline, "enough to draw from")
+                self._waiting.until(self._can_sample, deadline, "enough to draw from")
+
+    def _draw_now(self, call: Call, recent: int | None, needed: int, *arguments: PyTree) -> Any:
         while True:
             with self._lock:
                 in_place = self._allocated()
-                self._key, result, spare = in_place.run(call, self._key, self._settings, *options, *more)
+                self._key, result, spare = in_place.run(call, self._key, self._settings, *arguments)
                 # JAX runs a program where its committed arguments are, so such a key would pull the store after it.
                 if self._key.data.committed and not in_place.is_committed:
                     self._key = Key.of(self._key.typed())

@@ -63,6 +63,7 @@ class InPlaceState:
 
     Attributes:
         like: The state's structure, with no arrays.
+        envs: How many steps one `add` has, if it skips the validator.
         steps: How many steps have been appended here, masked ones included.
         supply: Replace it if items go other than by an append, or if `min_size` changes.
     """
@@ -74,7 +75,8 @@ class InPlaceState:
         self._again, self._shield, self._stage = again, Shield(), Stage(Packing.of(state))
         self.steps, self.supply, self._validated = 0, Supply(), ValidatedShapes(self._stage.packing)
         self._x64 = is_x64()  # rows may still be waiting when the `with` block that turned it on has ended
-        self._append: Callable[..., State] | None = None
+        self.envs = self._stage.packing.envs
+        self._packings = self._stage.packing, Packing.of(state, one_env=True)
         self._programs: dict[Hashable, _Ready | None] = {}
         self._jitted: dict[Callable[..., Any], Callable[..., Any]] = {}
         # A state that is committed to no device moves to wherever a write's arguments are, and then needs other
@@ -108,18 +110,25 @@ class InPlaceState:
             self._arrays.clear()
         return not self._arrays or self._arrays[0].is_deleted()
 
-    def stage(self, write: Append, given: PyTree = None) -> None:
-        """Lets an append wait. With the arguments that were `given`, later ones like them skip the validator."""
-        rows, self._append = self._stage.packing.pack(write), write.function
+    def stage(self, write: Append, given: PyTree = None, env: int | None = None) -> None:
+        """Lets an append wait. With the arguments that were `given`, later ones like them skip the validator.
+
+        `env` is the environment of an append to one alone. The rows that wait for another are sent first.
+        """
+        if self._stage.append is not write.function or self._stage.env != env:
+            self._flush(0)
+            self._stage = Stage(self._packings[env is not None], write.function, env, self._now[0][1])
+        rows = self._stage.packing.pack(write)
         if given is not None and write.arguments[1].size == self._stage.packing.envs:
             self._validated.remember(given, write, rows)
         self._put(rows)
 
     def stage_if_validated(self, given: PyTree) -> bool:
         """Lets one step wait if the validator has passed another like it, and tells whether it did."""
-        if (row := self._validated.pack(given)) is not None:
-            self._put(row)
-        return row is not None
+        if self._stage.env is not None or (row := self._validated.pack(given)) is None:
+            return False
+        self._put(row)
+        return True
 
     def write(self, write: Write) -> None:
         self.steps += write.arguments[1].size if isinstance(write, Append) else 0
@@ -165,7 +174,7 @@ class InPlaceState:
         leaves, structure = jax.tree.flatten(arguments)
         settings = _CONFIG.jax_enable_x64, _CONFIG.jax_default_device, _CONFIG.jax_default_matmul_precision
         context = self._now[0][2], settings, jax.sharding.get_abstract_mesh()
-        key = call, size, structure, context, *map(_type_and_place, leaves)
+        key = call, size, size and self._stage.append, structure, context, *map(_type_and_place, leaves)
         if (ready := self._programs.get(key, _UNKNOWN)) is _UNKNOWN:
             if len(self._programs) >= _MOST_PROGRAMS:
                 self._programs.clear()
@@ -206,7 +215,7 @@ class InPlaceState:
 
         It runs before the shielded step, so that it can be interrupted and sees the caller's JAX settings.
         """
-        plan = Plan(self._structure, structure, call, self._stage.packing, self._append if size else None)
+        plan = Plan(self._structure, structure, call, self._stage.packing, self._stage.append if size else None)
         arrays = [
             jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding if x.committed else None) for x in self._arrays
         ]

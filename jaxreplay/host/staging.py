@@ -1,6 +1,7 @@
 """Appends that wait on the host as bytes, so that any number of them reach the device in one transfer."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from jaxreplay.base.settings import Static
 from jaxreplay.base.types import HostArray, PyTree
 from jaxreplay.states.buffer_states import State
 from jaxreplay.storage.bits import bits_spec, from_bits, is_key
+from jaxreplay.storage.store import Noted
 from jaxreplay.writing.write import Append
 
 _SIZES, _MOST_BYTES = (1, 8, 64, 512), 2**22
@@ -28,9 +30,11 @@ class Packing(NamedTuple):
     sizes: tuple[int, ...]  # of each leaf in a row, in bytes and without its padding
 
     @classmethod
-    def of(cls, state: State) -> "Packing":
-        spec = Static.of((state.row_spec(), *(jax.ShapeDtypeStruct((), dtype) for dtype in (bool, np.float32))))
-        envs = state.store.ring.num_envs
+    def of(cls, state: State, *, one_env: bool = False) -> "Packing":
+        """With `one_env`, a row is a step of one environment, `Noted` with its number."""
+        mask, priority, env = (jax.ShapeDtypeStruct((), dtype) for dtype in (bool, np.float32, np.int32))
+        spec = Static.of((Noted(state.row_spec(), env) if one_env else state.row_spec(), mask, priority))
+        envs = 1 if one_env else state.store.ring.num_envs
         return cls(spec, envs, tuple(envs * leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(spec.tree())))
 
     @property
@@ -68,14 +72,17 @@ Entry = tuple[bytearray | memoryview, int]  # rows, and the count of all bytes e
 class Stage:
     """Rows in the order of their calls. They leave in a few fixed sizes, so that few programs are compiled.
 
-    Its owner counts how many of the bytes it has `sent`, since that must change together with the state.
+    Its owner counts how many of the bytes it has `sent`, since that must change together with the state. All its
+    rows are for one `append`, and for the environment `env` or else for all.
     """
 
-    def __init__(self, packing: Packing) -> None:
-        self.packing, self.row_bytes = packing, packing.row_bytes
+    def __init__(
+        self, packing: Packing, append: Callable[..., State] | None = None, env: int | None = None, sent: int = 0
+    ) -> None:
+        self.packing, self.row_bytes, self.append, self.env = packing, packing.row_bytes, append, env
         self.sizes = [size for size in _SIZES if size == 1 or size * self.row_bytes <= _MOST_BYTES]
-        # One `append` records a call. There is always an entry, so that the count is never lost.
-        self._entries: list[Entry] = [(bytearray(), 0)]
+        # One `list.append` records a call. There is always an entry, so that the count is never lost.
+        self._entries: list[Entry] = [(bytearray(), sent)]
 
     def waiting(self, sent: int) -> int:
         return (self._entries[-1][1] - sent) // self.row_bytes

@@ -33,7 +33,7 @@ StreamBatch = TypeVar("StreamBatch", bound=Batch)
 
 AnyKind = Buffer | RolloutBuffer | Queue | Reservoir | RankedBuffer
 
-_REMADE = "_lock", "_placement", "_routers", "_in_place", "_settings"  # a copy makes its own
+_REMADE = "_lock", "_placement", "_routers", "_in_place", "_settings", "_waiting", "_ratio"  # a copy makes its own
 _DEVICES = "_device", "_batch_device"
 
 
@@ -63,6 +63,11 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
         device: Where the state lives, as a device or a sharding that replicates. None means JAX's default device.
         batch_device: Where batches go, as a device or a sharding for their leading axes. If None they stay beside the
             state, except that from a CPU they go to JAX's default device if that is an accelerator.
+        samples_per_insert: How many rows are to be drawn for each step that is added, from the moment that the buffer
+            can first sample. A call of the side that is ahead waits for another thread's. Masked steps do not count.
+            The count starts anew after `clear`, `init` or an assignment of `state`, and is kept by `save` and copies.
+        tolerance: By how many rows the draws may be ahead or behind. It is required with `samples_per_insert`. Once the
+            count has started, a call that is worth more rows than this raises `ValueError`.
 
     Examples:
         >>> import numpy as np, jaxreplay as jxr
@@ -81,6 +86,8 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
         seed: int = 0,
         device: Any = None,
         batch_device: Any = None,
+        samples_per_insert: float | None = None,
+        tolerance: float | None = None,
     ) -> None: ...
     @overload
     def __init__(
@@ -90,11 +97,32 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
         seed: int = 0,
         device: Any = None,
         batch_device: Any = None,
+        samples_per_insert: float | None = None,
+        tolerance: float | None = None,
     ) -> None: ...
     @overload
-    def __init__(self, buffer: AnyKind, *, seed: int = 0, device: Any = None, batch_device: Any = None) -> None: ...
-    def __init__(self, buffer: AnyKind, *, seed: int = 0, device: Any = None, batch_device: Any = None) -> None:
+    def __init__(
+        self,
+        buffer: AnyKind,
+        *,
+        seed: int = 0,
+        device: Any = None,
+        batch_device: Any = None,
+        samples_per_insert: float | None = None,
+        tolerance: float | None = None,
+    ) -> None: ...
+    def __init__(
+        self,
+        buffer: AnyKind,
+        *,
+        seed: int = 0,
+        device: Any = None,
+        batch_device: Any = None,
+        samples_per_insert: float | None = None,
+        tolerance: float | None = None,
+    ) -> None:
         Core.__init__(self, buffer, seed, device, batch_device)
+        self._keep_ratio(samples_per_insert, tolerance)
 
     def save(self, path: PathLike) -> None:
         """Saves the state as `jaxreplay.save` does, and the key with it. Other threads' calls wait meanwhile.
@@ -108,7 +136,8 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
         """
         with self._lock:
             key = {"data": self._key.data.tolist(), "impl": str(self._key.impl)}
-            saving.save_with_notes(path, self._allocated().state(), {"key": key})
+            notes = {"key": key} | ({"rows_owed": self._ratio.owed} if self._ratio else {})
+            saving.save_with_notes(path, self._allocated().state(), notes)
 
     @in_turn
     def load(self, path: PathLike) -> None:
@@ -136,6 +165,7 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
             if saved := manifest["notes"].get("key"):
                 key = jax.random.wrap_key_data(jnp.array(saved["data"], jnp.uint32), impl=saved["impl"])
             self._go_on_with(in_place, key)
+            self._count_from(manifest["notes"].get("rows_owed"))
 
     def __repr__(self) -> str:
         if "_key" not in vars(self):  # a debugger may print one whose constructor has raised
@@ -169,14 +199,19 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
         The state is copied under the lock, because another thread's next write donates it.
         """
         attributes = {name: value for name, value in vars(self).items() if name not in _REMADE}
+        if (ratio := self._ratio) is not None:
+            attributes["_ratio"] = ratio.samples_per_insert, ratio.tolerance, ratio.owed
         return attributes | {"_state": jax.tree.map(copy_of, self.state), "_key": self.key}
 
     def _restore(self, snapshot: dict[str, Any]) -> None:
         Core.__init__(self, snapshot["_buffer"], 0, snapshot["_device"], snapshot["_batch_device"])
-        vars(self).update((name, value) for name, value in snapshot.items() if name not in ("_state", "_key"))
+        vars(self).update((name, value) for name, value in snapshot.items() if name not in ("_state", "_key", "_ratio"))
         self.key = snapshot["_key"]
         if snapshot["_state"] is not None:
             self.state = snapshot["_state"]
+        samples_per_insert, tolerance, owed = snapshot.get("_ratio", (None, None, None))
+        self._keep_ratio(samples_per_insert, tolerance)
+        self._count_from(owed)
 
 
 def _own_host_copy(array: jax.Array) -> Any:

@@ -151,14 +151,14 @@ class Frames(Node):
 
     def _find_fresh(self, mask: jax.Array, obs: PyTree, next_obs: PyTree) -> tuple[jax.Array, PyTree]:
         """Which of `[T, E]` steps have a fresh `obs`, and each environment's newest frame after them all."""
-        time = jnp.indices(mask.shape, jnp.int32)[0]
+        time, column = jnp.indices(mask.shape, jnp.int32)[0], jnp.arange(mask.shape[1], dtype=jnp.int32)
         # For each row, and once more for the end of the write, `latest` has the time of the last step before it.
         # It is [T + 1, E], and -1 stands for a step of an earlier write.
         latest = running_max_from(jnp.full_like(self.ring.head, -1), jnp.where(mask, time, -1))
 
         def next_obs_at(times: jax.Array) -> PyTree:
             def pick(newest: jax.Array, leaf: jax.Array) -> jax.Array:
-                taken = leaf if len(leaf) == 1 else leaf[jnp.maximum(times, 0), self.ring.envs[None]]
+                taken = leaf if len(leaf) == 1 else leaf[jnp.maximum(times, 0), column[None]]
                 return jnp.where(widen(times < 0, leaf), newest[None], taken)
 
             return jax.tree.map(pick, self.newest, next_obs)

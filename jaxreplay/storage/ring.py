@@ -117,15 +117,15 @@ class Ring(Node):
 
     def at_rank(self, env: jax.Array, rank: jax.Array) -> Place:
         """The row of `env` that has `rank` held rows before it."""
-        count = self.count[env]
-        return Place(self.shift(self.head[env], jnp.minimum(rank - count, 0)), env, rank < count)
+        count = self._of(self.count, env)
+        return Place(self.shift(self._of(self.head, env), jnp.minimum(rank - count, 0)), env, rank < count)
 
     def rank_of(self, place: Place) -> jax.Array:
         """How many rows lie between the oldest held row and `place`."""
-        return self.shift(place.row, -self.oldest[place.env])
+        return self.shift(place.row, -self._of(self.oldest, place.env))
 
     def contains(self, place: Place) -> jax.Array:
-        return self.rank_of(place) < self.count[place.env]
+        return self.rank_of(place) < self._of(self.count, place.env)
 
     def first(self, n: int) -> Place:
         """`[n, E]`: the oldest `n` rows, valid as far as they are held."""
@@ -178,11 +178,34 @@ class Ring(Node):
     def with_records(self, name: str, records: dict[str, jax.Array]) -> Self:
         return self.replace(**{field: records[f"{name}.{field}"] for field in ("head", "count", "lap")})
 
+    def _of(self, cursor: jax.Array, env: jax.Array) -> jax.Array:
+        return cursor[env]
+
     def _next_lap(self, lap: jax.Array) -> jax.Array:
         return jnp.where(lap == np.uint32(self.laps - 1), 0, lap + 1)
 
     def _previous_lap(self, lap: jax.Array) -> jax.Array:
         return jnp.where(lap == 0, np.uint32(self.laps - 1), lap - 1)
+
+
+class OneRing(Ring):
+    """One environment of a ring, for an append to it alone. Its cursors are `[1]`, and its places the whole ring's."""
+
+    env: jax.Array  # []
+
+    @property
+    def envs(self) -> jax.Array:
+        return self.env[None]
+
+    def first(self, n: int) -> Place:
+        return self.at_rank(jnp.full((n, 1), self.env), jnp.arange(n, dtype=jnp.int32)[:, None])
+
+    def as_ring(self) -> Ring:
+        """The whole ring, once this has every environment's cursors again."""
+        return Ring(self.head, self.count, self.lap, self.num_envs, self.capacity, self.lookback)
+
+    def _of(self, cursor: jax.Array, env: jax.Array) -> jax.Array:
+        return jnp.full(env.shape, cursor[0])
 
 
 def along_last_axis(place: Place, length: int) -> jax.Array:

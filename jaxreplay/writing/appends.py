@@ -21,7 +21,7 @@ def add(
     data, stepped = state.store.validate(data, mask, state.env_shape, many)
     if priorities is not None:
         priorities = validate_array("priorities", priorities, stepped.shape, jnp.float32)
-    return Append(_append, (data, stepped, priorities))
+    return Append(append, (data, stepped, priorities))
 
 
 def end_episodes(envs: Shape, mask: ArrayLike | None) -> Write:
@@ -33,12 +33,12 @@ def clear() -> Write:
 
 
 @compiled
-def _append(state: BufferState, data: PyTree, mask: jax.Array, priorities: jax.Array | None) -> BufferState:
+def append(state: BufferState, data: PyTree, mask: jax.Array, priorities: jax.Array | None) -> BufferState:
     """Adds steps with the leading axes of `mask`, in as few vectorized writes as the capacity allows."""
-    ring = state.store.ring
-    steps = mask.size // ring.num_envs
+    ring, envs = state.store.ring, len(state.store.ring.head)  # a narrowed state has one
+    steps = mask.size // envs
     inputs = data, mask, jax.lax.stop_gradient(priorities)
-    inputs = jax.tree.map(lambda leaf: leaf.reshape(steps, ring.num_envs, *leaf.shape[mask.ndim :]), inputs)
+    inputs = jax.tree.map(lambda leaf: leaf.reshape(steps, envs, *leaf.shape[mask.ndim :]), inputs)
     # One write must not evict its own steps, nor those of the items that it completes.
     most = ring.capacity // state.store.room_per_step - state.items.rule.length + 1
     most = most if state.sampler.follows_in_bulk else 1
@@ -47,13 +47,13 @@ def _append(state: BufferState, data: PyTree, mask: jax.Array, priorities: jax.A
     chunks = -(-steps // most)
     size = -(-steps // chunks)
 
-    def append(i: jax.Array, state: BufferState) -> BufferState:
+    def one_chunk(i: jax.Array, state: BufferState) -> BufferState:
         start = jnp.minimum(i * size, steps - size)  # the last chunk overlaps the one before
         data, mask, priorities = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), inputs)
         new = start + jnp.arange(size, dtype=jnp.int32) >= i * size
         return _append_chunk(state, data, mask & new[:, None], priorities)
 
-    return repeat(chunks, append, state, inputs)
+    return repeat(chunks, one_chunk, state, inputs)
 
 
 def _append_chunk(state: BufferState, data: PyTree, mask: jax.Array, priorities: jax.Array | None) -> BufferState:

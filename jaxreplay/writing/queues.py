@@ -8,7 +8,7 @@ from jaxreplay.base.settings import compiled, is_concrete
 from jaxreplay.base.sharding import gathered
 from jaxreplay.base.types import ArrayLike, PyTree
 from jaxreplay.states.buffer_states import QueueState
-from jaxreplay.writing.write import Append, Write
+from jaxreplay.writing.write import Append, NoRoom, Write
 
 
 def add(state: QueueState, data: PyTree, mask: ArrayLike | None) -> Append:
@@ -17,7 +17,7 @@ def add(state: QueueState, data: PyTree, mask: ArrayLike | None) -> Append:
     if is_concrete(state, chosen):
         given, room = int(jax.device_get(chosen).sum()), store.ring.capacity - jax.device_get(store.ring.count).item()
         if given > room:
-            raise ValueError(
+            raise (NoRoom if given <= store.ring.capacity else ValueError)(
                 f"data: the queue has room for {room} entries, got {given}. It never overwrites: take some first, "
                 "or raise capacity."
             )

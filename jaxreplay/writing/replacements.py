@@ -37,7 +37,7 @@ def add_by_score(
     data, chosen = _entries(state, entries.data, mask)
     scores = validate_array("scores", gathered(entries.note), chosen.shape, np.float32, _ONE_EACH)
     settings = [x if isinstance(x, jax.Array) else np.float32(x) for x in (temperature, staleness)]
-    return Write(_add_by_score, (data, scores, chosen, *settings))
+    return Write(_add_by_score, (data, chosen, scores, *settings))
 
 
 def update_scores(ids: ArrayLike, scores: ArrayLike) -> Write:
@@ -74,7 +74,7 @@ def _add_by_chance(state: ReservoirState, entries: Noted, mask: jax.Array, _prio
 
 @compiled
 def _add_by_score(
-    state: RankedState, data: PyTree, scores: jax.Array, mask: jax.Array, temperature: Scalar, staleness: Scalar
+    state: RankedState, data: PyTree, mask: jax.Array, scores: jax.Array, temperature: Scalar, staleness: Scalar
 ) -> RankedState:
     if not mask.size:
         return state

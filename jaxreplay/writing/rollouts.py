@@ -14,11 +14,16 @@ from jaxreplay.base.validation import validate, validate_mask
 from jaxreplay.states.buffer_states import RolloutState
 from jaxreplay.storage.cells import Cells
 from jaxreplay.storage.ring import Place
-from jaxreplay.writing.write import Write
+from jaxreplay.writing.write import NoRoom, Write
 
 
 def add(state: RolloutState, data: PyTree, mask: ArrayLike | None) -> Write:
     return _prepare(state.store, data, None, None, validate_mask(mask, state.env_shape))
+
+
+def add_to_one(state: RolloutState, data: PyTree, mask: ArrayLike | None, env: int) -> Write:
+    step = np.array(state.store.next_step)[env]
+    return _prepare(state.store, data, step, np.int32(env), validate_mask(mask, ()))
 
 
 def add_at(state: RolloutState, data: PyTree, step: ArrayLike, env: ArrayLike | None) -> Write:
@@ -44,7 +49,7 @@ def _prepare(cells: Cells, data: PyTree, step: PyTree, env: PyTree, mask: PyTree
         step_of, env_of, _, refused = jax.device_get(found)
         if refused.any():
             at = refused.argmax()
-            raise ValueError(
+            raise NoRoom(
                 f"The cell at step {step_of[at]}, env {env_of[at]} is written already or outside the "
                 f"{cells.table.rows} steps of {cells.table.num_envs} environments. A rollout never overwrites: "
                 "clear it first."
@@ -66,11 +71,11 @@ def _find(
         place = Place(jnp.where(free, cells.next_step, 0), grid.envs, asked & free)
         return cells.next_step, grid.envs, place, asked & ~free
     step, env = (jnp.broadcast_to(index, mask.shape).ravel() for index in (step, env))
-    inside = (step >= 0) & (step < grid.rows) & (env >= 0) & (env < grid.num_envs)
+    inside = asked & (step >= 0) & (step < grid.rows) & (env >= 0) & (env < grid.num_envs)
     place = Place(jnp.where(inside, step, 0), jnp.where(inside, env, 0), inside)
     taken, row = read_first(lambda row: cells.written.read(place._replace(row=row)), place.row, (cells, place))
     place = Place(row, place.env, inside & ~taken & first_of_equals(jnp.where(inside, grid.slot(place), -1)))
-    return step, env, place, ~place.valid
+    return step, env, place, asked & ~place.valid
 
 
 @compiled

@@ -12,6 +12,10 @@ from jaxreplay.states.buffer_states import State
 StateT = TypeVar("StateT", bound=State)
 
 
+class NoRoom(ValueError):
+    """Refuses a write that would fit if the buffer held less."""
+
+
 class Write(Node):
     """All arguments are checked before a `Write` is made. So `apply` never refuses, and can take a donated state."""
 
