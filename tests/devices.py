@@ -123,6 +123,27 @@ def check_local_leaves(folder):
     assert jxr.load(folder, np.zeros(2, np.int32))[rank] == rank
 
 
+def check_alone(folder, spanning):
+    """With `local`, each process saves and loads as often as it likes, while the other is busy elsewhere."""
+    buffer, rank = jxr.ItemBuffer(4, sampler=jxr.Prioritized()), jax.process_index()
+    own_mesh = Mesh(np.array(jax.local_devices()), (AXIS,))
+
+    def own(n):
+        state = buffer.add(buffer.init(0), n, priorities=n + 1.0)
+        return {"state": state, "key": jax.random.key(n), "split": shard(np.arange(4) + n, own_mesh), "n": n}
+
+    for turn in range(2):
+        for n in range(rank + 1) if turn == rank else ():
+            jxr.save(f"{folder}-{rank}", own(rank + n), local=True)
+            assert bits(jxr.load(f"{folder}-{rank}", own(9), local=True)) == bits(own(rank + n))
+        multihost_utils.sync_global_devices(f"turn {turn}")
+    assert bits(jxr.load(f"{folder}-1", own(9), local=True)) == bits(own(2))
+    with pytest.raises(ValueError, match=r"^tree\[0\].*spans processes"):
+        jxr.save(f"{folder}-{rank}", [spanning], local=True)
+    with pytest.raises(ValueError, match=r"^like\[0\].*spans processes"):
+        jxr.load(f"{folder}-{rank}", [spanning], local=True)
+
+
 def join(address, rank):
     """Becomes one of two processes with two devices each, which listen on `address`'s host alone."""
     from jaxlib import _jax
@@ -147,4 +168,5 @@ if __name__ == "__main__":
     orbax_io.LEAST_PART_BYTES, orbax_io.PARTS = 1, 2
     states, _ = check_resume(make_mesh(AxisType.Explicit), sys.argv[3])
     assert "size=?" in repr(states)
+    check_alone(sys.argv[3], states)
     check_local_leaves(sys.argv[3])

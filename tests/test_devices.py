@@ -223,6 +223,15 @@ def test_a_like_from_eval_shape_takes_its_devices_from_the_current_mesh(tmp_path
         assert_identical(jxr.load(tmp_path, jax.eval_shape(init)), init())
 
 
+@pytest.mark.parametrize(("saved", "loaded"), [(True, False), (False, True)])
+def test_a_local_checkpoint_is_an_ordinary_one(saved, loaded, tmp_path):
+    tree = {"split": shard(KEYS, make_mesh(AxisType.Auto)), "half": np.ones(2, jax.numpy.bfloat16), "n": np.int32(3)}
+    jxr.save(tmp_path, tree, local=saved)
+    assert bits(jxr.load(tmp_path, tree, local=loaded)) == bits(tree)
+    with pytest.raises(ValueError, match="local: expected one of"):
+        jxr.save(tmp_path, tree, local="yes")
+
+
 @pytest.mark.slow
 def test_two_processes_share_weights_and_a_checkpoint(tmp_path):
     with socket.socket() as probe:

@@ -8,8 +8,6 @@ import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import jax
-
 from jaxreplay.base.paths import PathLike, absolute, flush, make_folder
 from jaxreplay.checkpoint import orbax_io, processes
 from jaxreplay.checkpoint.file_format import VERSION, Json, plans
@@ -35,7 +33,7 @@ def commit(path: PathLike, manifest: Json, write_arrays: Callable[[Path], None])
     Returns:
         What could not be removed afterwards, and why. The save has succeeded all the same.
     """
-    root, leads, untidy = absolute(path), jax.process_index() == 0, []
+    root, leads, untidy = absolute(path), processes.leads(), []
     _refuse_foreign(root)
     make_folder(root)
     with locked(root, writing=True) if leads else contextlib.nullcontext(False) as lock_was_refused:

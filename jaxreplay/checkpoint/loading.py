@@ -10,7 +10,7 @@ import numpy as np
 from jaxreplay.base.node import is_donated
 from jaxreplay.base.paths import PathLike
 from jaxreplay.base.types import PyTree
-from jaxreplay.checkpoint import directory, file_format, leaves, matching, orbax_io, state_as_arrays
+from jaxreplay.checkpoint import directory, file_format, leaves, matching, orbax_io, processes, state_as_arrays
 from jaxreplay.checkpoint.batch_axes import batch_axes_of
 from jaxreplay.checkpoint.destinations import in_host_memory, placed, placement, stand_in
 from jaxreplay.checkpoint.file_format import Json
@@ -23,7 +23,7 @@ Parts = dict[str, PyTree]  # a pytree's leaves and whole buffer states, by their
 EARLIER_FORMATS: dict[int, Callable[[PathLike, Json, PyTree], PyTree]] = {}
 
 
-def load(path: PathLike, like: Like) -> Like:
+def load(path: PathLike, like: Like, *, local: bool = False) -> Like:
     """Loads what [`save`][jaxreplay.save] wrote. The example there shows both.
 
     Args:
@@ -32,6 +32,8 @@ def load(path: PathLike, like: Like) -> Like:
             and no second state is ever allocated. An abstract or donated one has no `alpha` and `epsilon` to compare,
             so a prioritized state comes back with the saved ones, and a jitted loop goes on with those whatever its
             sampler has. One eager call, such as `buffer.size(state)`, raises if they differ.
+        local: If true, this one of several `jax.distributed` processes loads onto its own devices, and waits for no
+            other. The checkpoint need not have been saved that way.
 
     Returns:
         The saved values, in the structure, shapes, dtypes and shardings of `like`. A saved Python number comes back as
@@ -43,13 +45,14 @@ def load(path: PathLike, like: Like) -> Like:
             or if the format is newer than this library.
     """
     with directory.opened(path) as manifest:
-        return load_opened(path, manifest, like)
+        return load_opened(path, manifest, like, local=local)
 
 
-def load_opened(path: PathLike, manifest: Json, like: Like) -> Like:
+def load_opened(path: PathLike, manifest: Json, like: Like, *, local: bool = False) -> Like:
     """`load`, for a caller that has the manifest from `directory.opened`."""
     like = jax.tree.map(lambda leaf: stand_in(leaf, leaf.shape, placement(leaf)) if is_donated(leaf) else leaf, like)
-    with jax.debug_nans(False), jax.debug_infs(False):  # a NaN that is only copied is no fault to report
+    # A NaN that is only copied is no fault to report.
+    with processes.taking_part("like", like, local=local), jax.debug_nans(False), jax.debug_infs(False):
         if manifest["version"] in EARLIER_FORMATS:
             earlier: Like = EARLIER_FORMATS[manifest["version"]](path, manifest, like)
             return earlier

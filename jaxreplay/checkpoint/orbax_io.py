@@ -22,7 +22,7 @@ from jax.sharding import Sharding
 from jaxreplay.base.types import DType, Shape
 from jaxreplay.checkpoint import own_thread
 from jaxreplay.checkpoint.destinations import is_on_host, placement
-from jaxreplay.checkpoint.processes import is_local
+from jaxreplay.checkpoint.processes import is_alone, is_local
 
 Plan = dict[str, Any]  # an array's shape, dtype, the axis it is cut along, and pieces of [part, key, start, stop]
 
@@ -69,7 +69,8 @@ def write(arrays: dict[str, Any], plans: dict[str, Plan], folder: Path) -> None:
 
     def piece(name: str, start: int, stop: int) -> Any:
         cut = _cut(arrays[name], plans[name]["axis"], start, stop)
-        return np.asarray(cut) if jax.process_count() > 1 and is_local(cut) else cut  # Orbax takes no local array then
+        # Among several processes, Orbax takes no JAX array that only one of them has.
+        return np.asarray(cut) if is_alone() or (jax.process_count() > 1 and is_local(cut)) else cut
 
     with _plain_path(folder) as path:
         for part, pieces in _by_part(plans):
@@ -156,6 +157,10 @@ def _checkpointer() -> Any:
 
     # By default Orbax renames a finished folder, which a mounted bucket cannot do. Our manifest makes that needless.
     in_place = ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE, allow_legacy_atomic_rename=True)
+    if is_alone():
+        from jaxreplay.checkpoint import orbax_alone
+
+        return orbax_alone.checkpointer(atomicity_options=in_place)
     return ocp.Checkpointer(ocp.PyTreeCheckpointHandler(), atomicity_options=in_place)
 
 

@@ -13,7 +13,7 @@ from jaxreplay.checkpoint.file_format import Json, describe_state, named_parts
 from jaxreplay.states.buffer_states import State
 
 
-def save(path: PathLike, tree: PyTree) -> None:
+def save(path: PathLike, tree: PyTree, *, local: bool = False) -> None:
     """Saves a pytree of states, arrays, keys and Python scalars to the folder `path`.
 
     A checkpoint that is there already stays until the new one has been read back and is on disk. So whenever a save
@@ -25,12 +25,15 @@ def save(path: PathLike, tree: PyTree) -> None:
         path: The checkpoint's folder, which is made if need be.
         tree: What to save, such as a dict of a buffer's state, the network's parameters and a key. Its arrays may have
             any shapes.
+        local: If true, this one of several `jax.distributed` processes saves its own arrays, and waits for no other.
+            Give each process a path of its own.
 
     Raises:
         FileExistsError: If `path` holds something other than a checkpoint. It is left untouched.
         OSError: If the files cannot be written, as on a full disk.
         RuntimeError: If Python is exiting, as in an `atexit` handler. Save in a `finally` block instead.
         ValueError: If `path` is a URL, or with several processes a leaf that is not sharded over them differs.
+            With `local`, if a leaf is sharded over them.
 
     Examples:
         >>> import tempfile, jax, numpy as np, jaxreplay as jxr
@@ -41,23 +44,28 @@ def save(path: PathLike, tree: PyTree) -> None:
         ([8, 9], 3)
         >>> folder.cleanup()
     """
-    save_with_notes(path, tree, {})
+    save_with_notes(path, tree, {}, local=local)
 
 
-def save_with_notes(path: PathLike, tree: PyTree, notes: Json) -> None:
-    if untidy := own_thread.run(functools.partial(_save, path, tree, notes)):
+def save_with_notes(path: PathLike, tree: PyTree, notes: Json, *, local: bool = False) -> None:
+    if untidy := own_thread.run(functools.partial(_save, path, tree, notes, local)):
         warnings.warn(
             f"The checkpoint is saved, but {'; '.join(untidy)} could not be removed. The next save tries again.",
             stacklevel=3,
         )
 
 
-def _save(path: PathLike, tree: PyTree, notes: Json) -> list[str]:
+def _save(path: PathLike, tree: PyTree, notes: Json, local: bool) -> list[str]:
     parts = named_parts(tree)
     for name, part in parts.items():
         for leaf in jax.tree.leaves(part):
             leaves.check_savable(name, leaf)
-    processes.require_alike(parts)
+    with processes.taking_part("tree", tree, local=local):
+        processes.require_alike(parts)
+        return _write(path, parts, notes)
+
+
+def _write(path: PathLike, parts: dict[str, PyTree], notes: Json) -> list[str]:
     states, flat = _flattened(parts)
     entries, stored = {}, {}
     for name, leaf in flat.items():
