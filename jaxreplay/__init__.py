@@ -37,7 +37,9 @@ from jaxreplay.returns.sums import discounted_returns, episode_totals
 from jaxreplay.returns.targets import lambda_returns, n_step_returns, retrace
 from jaxreplay.samplers.prioritized import Prioritized
 from jaxreplay.samplers.uniform import Uniform
+from jaxreplay.sharded.buffer import Sharded
 from jaxreplay.states.buffer_states import BufferState, QueueState, RolloutState
+from jaxreplay.states.sharded_states import ShardedState
 from jaxreplay.states.slot_states import RankedState, ReservoirState
 from jaxreplay.transfer.conversion import convert
 from jaxreplay.transforms.averages import (
@@ -120,6 +122,8 @@ __all__ = [
     "RunningStandardization",
     "SequenceBatch",
     "SequenceBuffer",
+    "Sharded",
+    "ShardedState",
     "StandardNormalizer",
     "StandardizationState",
     "Stateful",

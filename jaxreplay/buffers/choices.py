@@ -36,8 +36,13 @@ def draw(
 ) -> Chosen:
     ring = newest_only(state.offered, recent)
     enough = has_min_size(state, min_size) & (state.drawable(ring) >= (1 if replace else shape[-1]))
-    chances = state.sampler.chances(ring, computed_once(state.sampler.draw(ring, key, shape, replace).only(enough)))
+    chances = drawn(state, ring, key, shape, replace, enough)
     return Chosen(assemble(ring, chances, beta, -1, axis_name), state.items.first_step(chances.place))
+
+
+def drawn(state: BufferState, ring: Ring, key: jax.Array, shape: Shape, replace: bool, enough: jax.Array) -> Chances:
+    """Draws among the items of `ring`. Unless there is `enough`, no place is valid."""
+    return state.sampler.chances(ring, computed_once(state.sampler.draw(ring, key, shape, replace).only(enough)))
 
 
 def look_up(state: BufferState, item: Place, beta: Scalar) -> Chosen:
@@ -50,7 +55,7 @@ def assemble(
     ring: Ring | Slots, chances: Chances, beta: Scalar, axes: int | None = None, axis_name: AxisName = None
 ) -> Batch:
     """A batch whose weights are normalized over `axes` (None: all of them) and the shards of `axis_name`."""
-    place, probabilities, logs, priorities = chances
+    place, probabilities, logs, priorities, _ = chances
     drawable = place.valid & (logs > -jnp.inf)
     if logs.ndim or axis_name is not None:
         logs = jnp.where(drawable if logs.ndim else drawable.any(), logs, _NO_LOG)
@@ -112,9 +117,13 @@ def require_enough(state: BufferState | SlotState, min_size: Count, recent: Coun
     if not is_concrete(state, min_size) or not is_concrete(supply := _supply(state, recent)):
         return
     size, drawable = map(int, supply)
+    require_supply(size, drawable, min_size, needed, is_full=size < int(min_size) and bool(state.store.is_full()))
+
+
+def require_supply(size: int, drawable: int, min_size: Count, needed: int, *, is_full: bool = False) -> None:
     if size < int(min_size):
         remedy = "Add more steps, or ask can_sample first."
-        if state.store.is_full():
+        if is_full:
             remedy += " It is full, so min_size may be out of reach: that counts items, and capacity steps."
         raise NotEnoughData(f"The buffer offers {size} items and sampling needs {min_size} (min_size). {remedy}")
     if needed and not drawable:

@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 
 from jaxreplay.base.numerics import float_dtype
-from jaxreplay.base.sharding import gathered
 from jaxreplay.base.step import Transition, validate_steps
 from jaxreplay.base.types import PyTree, Shape
 from jaxreplay.base.validation import spec_of, validate
@@ -20,7 +19,7 @@ def validate_goals(goals: PyTree, leading: Shape) -> PyTree:
                 f"goals{jax.tree_util.keystr(path)}: expected the batch's leading axes {leading}, got shape "
                 f"{leaf.shape}. Nothing is broadcast: for one goal in all rows, let fn close over it."
             )
-    return validate("goals", gathered(goals), spec)
+    return validate("goals", goals, spec)
 
 
 def check_unchanged(data: Transition, windows: Transition, axes: int) -> None:

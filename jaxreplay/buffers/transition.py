@@ -154,14 +154,15 @@ class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma", "horizon"
         fn: Callable[..., Transition],
         goals: PyTree,
         where: ArrayLike | None,
+        placed: Callable[[PyTree], PyTree] = gathered,
     ) -> TransitionBatch:
-        """`read` gives the `_windows` of ids."""
+        """`read` gives the `_windows` of ids, and `placed` moves rows to the devices on which it gives them."""
         if not isinstance(batch, TransitionBatch) or batch.ids.shape != batch.valid.shape:
             raise TypeError(f"batch: expected a TransitionBatch of this buffer, not of a Mixture, got {batch!r}.")
         if not callable(fn):
             raise TypeError(f"fn: expected a function of a step, got {type(fn).__name__}. It comes before the goals.")
-        batch, goals = gathered(batch), relabelling.validate_goals(goals, batch.ids.shape)
-        chosen = None if where is None else validate_flags("where", gathered(where), batch.ids.shape)
+        chosen = None if where is None else validate_flags("where", where, batch.ids.shape)
+        batch, goals, chosen = placed((batch, relabelling.validate_goals(goals, batch.ids.shape), chosen))
         stored, lengths = read(validate_ids(batch.ids))
         if where is not None:
             relabelling.check_unchanged(batch.data, stored, lengths.ndim)

@@ -47,10 +47,10 @@ def plans(manifest: Json) -> dict[str, Json]:
 def describe_state(state: State) -> Json:
     """A state's settings, and the structure, shapes and dtypes of one step of its data."""
     spec = state.store.spec()
-    settings = {name: np.asarray(value).item() for name, value in state.settings}
+    settings = {name: np.asarray(value).item() for name, value in state.whole_settings}
     for where, leaf in jax.tree_util.tree_leaves_with_path(spec):
         settings["data" + jax.tree_util.keystr(where)] = f"{leaf.dtype}{list(leaf.shape)}"
-    return {"settings": settings, "example": encode_example(spec)}
+    return {"settings": settings, "example": encode_example(spec)} | ({"shards": state.shards} if state.shards else {})
 
 
 def decode_example(encoded: Json) -> PyTree:

@@ -14,7 +14,10 @@ from jaxreplay.checkpoint import directory, file_format, leaves, matching, orbax
 from jaxreplay.checkpoint.batch_axes import batch_axes_of
 from jaxreplay.checkpoint.destinations import in_host_memory, placed, placement, stand_in
 from jaxreplay.checkpoint.file_format import Json
+from jaxreplay.checkpoint.regrouping import regrouping
+from jaxreplay.checkpoint.state_as_arrays import Builder
 from jaxreplay.states.buffer_states import State
+from jaxreplay.states.sharded_states import ShardedState, with_shardings
 
 Like = TypeVar("Like")
 Parts = dict[str, PyTree]  # a pytree's leaves and whole buffer states, by their paths
@@ -31,7 +34,9 @@ def load(path: PathLike, like: Like, *, local: bool = False) -> Like:
         like: A pytree with the structure, shapes and dtypes of the saved one. Pass it abstract, from `jax.eval_shape`,
             and no second state is ever allocated. An abstract or donated one has no `alpha` and `epsilon` to compare,
             so a prioritized state comes back with the saved ones, and a jitted loop goes on with those whatever its
-            sampler has. One eager call, such as `buffer.size(state)`, raises if they differ.
+            sampler has. One eager call, such as `buffer.size(state)`, raises if they differ. The state of a `Sharded`
+            loads on any mesh, or on one device without `Sharded`, and the other way round. Ids carry over only to as
+            many shards.
         local: If true, this one of several `jax.distributed` processes loads onto its own devices, and waits for no
             other. The checkpoint need not have been saved that way.
 
@@ -51,9 +56,15 @@ def load(path: PathLike, like: Like, *, local: bool = False) -> Like:
 def load_opened(path: PathLike, manifest: Json, like: Like, *, local: bool = False) -> Like:
     """`load`, for a caller that has the manifest from `directory.opened`."""
     like = jax.tree.map(lambda leaf: stand_in(leaf, leaf.shape, placement(leaf)) if is_donated(leaf) else leaf, like)
+    like = with_shardings(like)
     # A NaN that is only copied is no fault to report.
     with processes.taking_part("like", like, local=local), jax.debug_nans(False), jax.debug_infs(False):
         if manifest["version"] in EARLIER_FORMATS:
+            if any(isinstance(part, ShardedState) for part in file_format.named_parts(like).values()):
+                raise ValueError(
+                    f"like: a checkpoint of format {manifest['version']} does not load into a Sharded. Load it into "
+                    "the buffer that saved it, and move its data with jaxreplay.convert."
+                )
             earlier: Like = EARLIER_FORMATS[manifest["version"]](path, manifest, like)
             return earlier
         return check_and_read(path, manifest, like, _read_parts)
@@ -109,20 +120,28 @@ def read_leaves(folder: Path, manifest: Json, targets: Parts) -> Parts:
 def _read_parts(folder: Path, manifest: Json, like: Parts) -> Parts:
     owners, plans = file_format.owners(manifest), file_format.plans(manifest)
     states = {path: WantedState(path, like[path]) for path in manifest["states"]}
+    regroupings = {}
     for path, state in states.items():
-        matching.check_batch(path, manifest["leaves"], state.stacked)
+        shards = manifest["states"][path].get("shards")
+        matching.check_batch(path, manifest["leaves"], state.stacked, shards)
+        if shards != state.stacked.shards:
+            regroupings[path] = regrouping(shards, state.stacked, state.sharding)
     columns = {name: plans[name] for state in states.values() for name in state.columns}
 
     # First come the ordinary leaves and the states' records, since the records say where each row of data belongs.
     records = {name: states[path].target(name, plans[name]) for name, path in owners.items() if name not in columns}
-    loaded = read_leaves(folder, manifest, like | records)
-    builders = {
-        path: state_as_arrays.Builder(state.stacked, state.pop_arrays(loaded, owners)) for path, state in states.items()
-    }
+    on_host = {name: np.zeros(()) for name in records if owners[name] in regroupings}
+    loaded, builders = read_leaves(folder, manifest, like | records | on_host), {}
+    for path, state in states.items():
+        own = state.pop_arrays(loaded, owners)
+        builders[path] = Builder(state.stacked, regroupings[path].records(own) if path in regroupings else own)
 
     # Then the user's data is written into the new stores, a span of rows at a time.
-    shardings = {name: states[owners[name]].sharding for name in columns}
+    shardings = {name: None if owners[name] in regroupings else states[owners[name]].sharding for name in columns}
     for name, start, rows in orbax_io.read_pieces(columns, shardings, folder):
-        builders[owners[name]].write(name.removeprefix(owners[name]), start, rows)
+        if (path := owners[name]) in regroupings:
+            start, rows = regroupings[path].span(name, start, rows)
+        if rows.size:
+            builders[path].write(name.removeprefix(path), start, rows)
         del rows  # before the next part is read
     return loaded | {path: states[path].placed(builder.finish()) for path, builder in builders.items()}

@@ -31,10 +31,17 @@ def check(manifest: Json, like: dict[str, PyTree]) -> None:
             check_leaf(name, saved[name], part)
 
 
-def check_batch(path: str, saved: Json, like: State) -> None:
-    """Compares how many states there are, by the shape of their counts."""
+def check_batch(path: str, saved: Json, like: State, shards: int | None = None) -> None:
+    """Compares how many states there are, by the shape of their counts. The saved one had so many `shards`."""
     counts = saved.get(f"{path}.steps.count") or saved[f"{path}.count"]
-    if (theirs := counts["array"]["shape"]) != (ours := list(like.store.ring.count.shape)):
+    theirs, ours = counts["array"]["shape"], list(like.store.ring.count.shape)
+    if shards != like.shards:
+        if batch := theirs[: -1 - bool(shards)] or ours[: -1 - bool(like.shards)]:
+            raise ValueError(
+                f"like{path}: the checkpoint has {shards or 'no'} shards and like has {like.shards or 'none'}, and a "
+                f"batch of {batch} states is not shared out anew. Build like as the saved pytree was built."
+            )
+    elif theirs != ours:
         raise _mismatch(path, f"{theirs} states and environments", ours, instead_of(like, "num_envs"))
 
 

@@ -15,7 +15,7 @@ from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from jaxreplay.base.loops import over_batch
 from jaxreplay.base.settings import Static, compiled
-from jaxreplay.base.types import PyTree
+from jaxreplay.base.types import PyTree, Shape
 from jaxreplay.base.validation import spec_of
 from jaxreplay.checkpoint.destinations import in_host_memory, is_on_host, placement, zeros_on_device
 from jaxreplay.checkpoint.orbax_io import Spans
@@ -43,6 +43,12 @@ def arrays_of_columns(state: State) -> dict[str, jax.Array]:
     return by_name({name: held.table.columns for name, held in state.store.data().items()})
 
 
+def record_shapes(like: State) -> dict[str, Shape]:
+    """The shape of each record of one state, or of one of a batch, by the names that they have on disk."""
+    records = jax.eval_shape(lambda state: state.records(), spec_of("like", _one_of(like)))
+    return {name: record.shape for name, record in by_name(records).items()}
+
+
 def sharding_for(like: State) -> Sharding | None:
     """The sharding for all saved arrays of a state. It sends each state of a batch to the devices that will hold it."""
     leaf = jax.tree.leaves(like)[-1]
@@ -58,8 +64,7 @@ class Builder:
     def __init__(self, like: State, records: dict[str, jax.Array]) -> None:
         _refuse_narrowing(like)
         self._axes, self._wanted = len(like.batch_shape), arrays_of_columns(like)
-        single = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[self._axes :], leaf.dtype), like)
-        self._hollow = _build(records, like=Static.of(single), axes=self._axes)
+        self._hollow = _build(records, like=Static.of(_one_of(like)), axes=self._axes)
         self._views = by_name(columns_of(self._hollow))
         self._arrays: dict[str, PyTree] = {}
 
@@ -113,6 +118,12 @@ def from_names(leaves: dict[str, PyTree], like: dict[str, PyTree]) -> dict[str, 
         )
 
     return {name: part(name) for name in like}
+
+
+def _one_of(batch: State) -> State:
+    axes = len(batch.batch_shape)
+    one: State = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape[axes:], leaf.dtype), batch)
+    return one
 
 
 def _refuse_narrowing(state: State) -> None:

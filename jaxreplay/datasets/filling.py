@@ -14,6 +14,7 @@ from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.buffers.stream import StreamBuffer
 from jaxreplay.datasets.libraries import require
 from jaxreplay.datasets.step_checks import check_steps, named_leaves
+from jaxreplay.sharded.buffer import Sharded, whole
 from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.bits import is_key
 from jaxreplay.transfer.chunked_writes import chunk_steps, extend_in_chunks
@@ -105,15 +106,16 @@ def fill(
         return extend_in_chunks(state, deal, read, bar.update)
 
 
-def steps_of(buffer: StreamBuffer, state: BufferState) -> Transition:
+def steps_of(buffer: StreamBuffer | Sharded, state: BufferState) -> Transition:
     """Copies every stored step out of a buffer, one environment after another and oldest first.
 
     Unfinished episodes end truncated, and so do those that were split at `max_length`. An episode whose start was
     evicted begins at its oldest stored step.
 
     Args:
-        buffer: A `TransitionBuffer`, `SequenceBuffer` or `EpisodeBuffer`.
-        state: A concrete state of it. A batch of states gives the steps of one after those of another.
+        buffer: A `TransitionBuffer`, `SequenceBuffer` or `EpisodeBuffer`, or a `Sharded` of one.
+        state: A concrete state of it. A batch of states gives the steps of one after those of another. If it spans
+            several processes, all of them make this call, and each gets every step.
 
     Returns:
         A `Transition` of NumPy arrays with a leading axis `[N]`, for `N` stored steps. Observations are single frames.
@@ -128,9 +130,9 @@ def steps_of(buffer: StreamBuffer, state: BufferState) -> Transition:
         >>> steps.obs.tolist(), steps.truncated.tolist()
         ([1, 2, 11, 12], [False, False, False, True])
     """
-    if not isinstance(buffer, StreamBuffer):
+    if not isinstance(kind := whole(buffer), StreamBuffer):
         raise TypeError(
-            f"buffer: expected a stream buffer, got {type(buffer).__name__}, which has no episodes of Transitions. "
+            f"buffer: expected a stream buffer, got {type(kind).__name__}, which has no episodes of Transitions. "
             "Use its get_all."
         )
     stored, spec = StoredSteps(buffer, state), state.store.spec()

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxreplay.base.types import PyTree
 from jaxreplay.inspection.hlo import Array, Made, Program
 from jaxreplay.states.buffer_states import BufferState, State
+from jaxreplay.states.sharded_states import with_shardings
 from jaxreplay.states.slot_states import RankedState
 
 _LARGE = 2**20  # bytes
@@ -65,6 +66,7 @@ def check_in_place(step: Callable[..., PyTree], *args: PyTree, donate_argnums: i
     donated = (donate_argnums,) if isinstance(donate_argnums, int) else tuple(donate_argnums)
     if not donated or not all(0 <= index < len(args) for index in donated):
         raise ValueError(f"donate_argnums: expected positions among the {len(args)} arguments, got {donate_argnums}.")
+    args = with_shardings(args)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")  # reported below, by name
         compiled = jax.jit(step, donate_argnums=donated, keep_unused=True).lower(*args).compile()

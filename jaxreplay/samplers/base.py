@@ -19,6 +19,7 @@ class Chances(NamedTuple):
     probabilities: jax.Array
     log_probabilities: jax.Array  # finite even where a probability underflows; a scalar if all are alike
     priorities: jax.Array
+    log_total: jax.Array | None = None  # [], of all items' masses. Only the samplers that `Sharded` takes give it
 
 
 class SamplerState(Node, abc.ABC):

@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.base.node import static
 from jaxreplay.base.numerics import running_count, running_max_from
 from jaxreplay.base.ordering import read_first
 from jaxreplay.base.scatters import or_dropped, scatter
 from jaxreplay.base.settings import Scalar
-from jaxreplay.base.types import PyTree, Shape
+from jaxreplay.base.types import AxisName, PyTree, Shape
 from jaxreplay.items.offers import Change
 from jaxreplay.samplers.base import Chances, SamplerState
 from jaxreplay.samplers.strata import stratify
@@ -39,6 +40,7 @@ class Priorities(SamplerState):
     max_priority: jax.Array  # []
     alpha: jax.Array  # []
     epsilon: jax.Array  # []
+    shards: AxisName = static(default=None)  # the mapped axes of a `Sharded`, whose states share one `max_priority`
 
     @classmethod
     def empty(cls, ring: Ring, most_pending: int, alpha: Scalar, epsilon: Scalar, *, with_maxima: bool) -> Self:
@@ -65,8 +67,8 @@ class Priorities(SamplerState):
         # The root is a mean over FAN_OUT^depth leaves. Their sum might overflow, so it is never formed.
         leaves, root = float(FAN_OUT**self.masses.depth), self.masses.root
         root = jnp.where(root > 0, root, 1)
-        log_probability = jnp.log(mass) - (jnp.log(root) + float(np.log(leaves)))
-        return Chances(place._replace(row=row), mass / root / leaves, log_probability, priority)
+        log_total = jnp.log(root) + float(np.log(leaves))
+        return Chances(place._replace(row=row), mass / root / leaves, jnp.log(mass) - log_total, priority, log_total)
 
     def drawable(self, ring: Ring) -> jax.Array:
         return jnp.where(self.masses.root > 0, ring.size, 0)
@@ -141,8 +143,11 @@ class Priorities(SamplerState):
         default = self.max_priority
         if change.time is not None:
             largest_at_time = scatter(jnp.zeros_like(priorities[:, 0]), change.time, accepted, how="max")
-            default = running_max_from(self.max_priority, largest_at_time)[change.time]
+            default = running_max_from(self.max_priority, self._of_all(largest_at_time))[change.time]
         return jnp.where(given >= 0, given, default), jnp.maximum(self.max_priority, jnp.max(accepted))
+
+    def _of_all(self, largest: jax.Array) -> jax.Array:
+        return largest if self.shards is None else jax.lax.pmax(jax.lax.stop_gradient(largest), self.shards)
 
     def _mass(self, priority: jax.Array) -> jax.Array:
         mass = jnp.minimum(priority + self.epsilon, _FLOAT.max) ** self.alpha
@@ -162,9 +167,9 @@ class Priorities(SamplerState):
         priority = self.values.at[slot.astype(jnp.uint32)].get(mode="promise_in_bounds")
         masses = self.masses.assign(slot, valid, jnp.where(held, self._mass(priority), 0), cover)
         if self.maxima is None:
-            return self.replace(masses=masses, max_priority=largest_ever)
+            return self.replace(masses=masses, max_priority=self._of_all(largest_ever))
         maxima = self.maxima.assign(slot, valid, jnp.where(held, priority, _ABSENT), cover)
-        largest = maxima.root
+        largest = self._of_all(maxima.root)
         return self.replace(masses=masses, maxima=maxima, max_priority=jnp.where(largest == _ABSENT, 1, largest))
 
 

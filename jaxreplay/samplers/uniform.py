@@ -49,7 +49,7 @@ class Alike(SamplerState):
     def chances(self, ring: Ring, place: Place) -> Chances:
         ones = jnp.ones(place.row.shape, jnp.float32)
         size = jnp.maximum(ring.size, 1).astype(jnp.float32)
-        return Chances(place, ones / size, -jnp.log(size), ones)
+        return Chances(place, ones / size, -jnp.log(size), ones, jnp.log(size))
 
     def drawable(self, ring: Ring) -> jax.Array:
         return ring.size

@@ -1,12 +1,14 @@
 """The states of the buffers, and how one is printed."""
 
 import abc
+from collections.abc import Callable
 from typing import Any, Generic
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxreplay.base.loops import over_batch
 from jaxreplay.base.node import Node, describe, is_donated, is_like_array, static
 from jaxreplay.base.settings import compiled, env_shape, is_concrete
 from jaxreplay.base.types import Data, PyTree, Shape
@@ -20,6 +22,7 @@ from jaxreplay.storage.store import RingStore, Store
 from jaxreplay.storage.timeline import Timeline
 
 FixedSettings = tuple[tuple[str, Any], ...]  # the buffer's name, then each setting that a state depends on
+SPLIT = "capacity", "num_envs"  # the settings of which each shard of a `Sharded` has an equal part
 
 
 class State(Node, abc.ABC):
@@ -32,6 +35,17 @@ class State(Node, abc.ABC):
     def env_shape(self) -> Shape:
         """The leading axes of one step."""
         return env_shape(dict(self.settings).get("num_envs"))
+
+    @property
+    def shards(self) -> int | None:
+        """Over how many devices a `Sharded` has split it, if one has."""
+        return None
+
+    @property
+    def whole_settings(self) -> FixedSettings:
+        """The settings with the sizes of all shards together, as the user gave them."""
+        shards = self.shards or 1
+        return tuple((name, value * shards if name in SPLIT and value else value) for name, value in self.settings)
 
     @property
     @abc.abstractmethod
@@ -109,6 +123,10 @@ class BufferState(Generic[Data], State):
     @property
     def batch_shape(self) -> Shape:
         return tuple(self.items.pending.shape[:-1])
+
+    def each(self, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
+        """`function(state, *arguments)` for each of a batch of states. The arguments and results have its axes."""
+        return over_batch(function, len(self.batch_shape))(self, *arguments)
 
     @compiled
     def count_items(self) -> jax.Array:

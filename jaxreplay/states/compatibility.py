@@ -31,11 +31,20 @@ def instead_of(state: State, setting: str) -> str:
     return "move its data with jaxreplay.convert(state, old_buffer, new_buffer)" if converts else "init a new one"
 
 
+def check_settings(state: State, made_with: FixedSettings, buffer: Maker) -> None:
+    for (name, ours), (_, theirs) in zip(buffer._fixed_settings, made_with, strict=False):
+        check_made_with(name, theirs, ours, instead_of(state, name))
+
+
 def check_buffer_state(state: State, kind: type[State], buffer: Maker) -> None:
     """Requires one state of this kind, made by a buffer with these settings."""
     check_state(state, kind)
-    for (name, ours), (_, theirs) in zip(buffer._fixed_settings, state.settings, strict=False):
-        check_made_with(name, theirs, ours, instead_of(state, name))
+    if state.shards and state.batch_shape:
+        raise TypeError(
+            "state: expected one that this buffer's init made, got that of a Sharded. Call the Sharded's methods, or "
+            f"{instead_of(state, 'mesh')}."
+        )
+    check_settings(state, state.settings, buffer)
     if state.batch_shape:
         raise ValueError(
             f"state: expected one state, got a batch of shape {state.batch_shape}. Use jax.vmap, "

@@ -28,11 +28,11 @@ class Layout:
         return elements if elements < _LEAST_PADDED else -(-elements // self.lanes) * self.lanes
 
 
-def for_platform() -> Layout:
-    """The layout for the device on which JAX now makes new arrays.
+def for_platform(device: object = None) -> Layout:
+    """The layout for a device, by default the one on which JAX now makes new arrays.
 
     Only a TPU needs padding. Without it, it lays a wide table out column-major, and transposes all of it at each step.
     """
     # This is a device, or the name of a platform.
-    device = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
+    device = device or jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
     return Layout(lanes=128) if getattr(device, "platform", device) == "tpu" else Layout()

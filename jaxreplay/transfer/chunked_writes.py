@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 
 import jax
 
-from jaxreplay.base.loops import over_batch
 from jaxreplay.base.types import HostArray, PyTree
 from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.transfer.dealing import Deal
@@ -65,6 +64,5 @@ def _extend(state: BufferState, data: PyTree, mask: HostArray, priorities: HostA
     def extend(state: BufferState, rows: PyTree) -> BufferState:
         return appends.add(state, *rows, many=True).apply(state)
 
-    rows = by_state(state, (data, mask, priorities))
-    extended: BufferState = over_batch(extend, len(state.batch_shape))(state, rows)
+    extended: BufferState = state.each(extend, by_state(state, (data, mask, priorities)))
     return extended

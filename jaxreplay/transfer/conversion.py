@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxreplay.base.loops import over_batch
 from jaxreplay.base.settings import Static, check_size, compiled
+from jaxreplay.base.spread import readable
 from jaxreplay.base.types import Data, HostArray, PyTree, Shape
 from jaxreplay.base.warn import warn
 from jaxreplay.buffers.ordered import OrderedBuffer
@@ -17,7 +17,9 @@ from jaxreplay.buffers.stream import StreamBuffer
 from jaxreplay.buffers.trajectory import TrajectoryBuffer
 from jaxreplay.items.rule import Rule
 from jaxreplay.samplers.priorities import Priorities
+from jaxreplay.sharded.buffer import Sharded, whole
 from jaxreplay.states.buffer_states import BufferState
+from jaxreplay.states.sharded_states import ShardedState
 from jaxreplay.storage.layout import Layout, for_platform
 from jaxreplay.transfer.chunked_writes import by_state, extend_in_chunks
 from jaxreplay.transfer.dealing import Deal, Episodes, largest_first, to_the_emptiest, totals
@@ -25,7 +27,7 @@ from jaxreplay.transfer.stored_steps import StoredSteps, default_device
 
 
 def convert(
-    state: BufferState[Data], source: Buffer, target: Buffer, *, num_shards: int | None = None
+    state: BufferState[Data], source: Buffer | Sharded, target: Buffer | Sharded, *, num_shards: int | None = None
 ) -> BufferState[Data]:
     """Moves the steps that `state` holds into a new state for `target`, so that a run goes on with other settings.
 
@@ -42,14 +44,15 @@ def convert(
 
     The new state is built on the device of `state`, so a store in the host's memory never passes through an
     accelerator. If `state` lies on several devices, it is built on the first of them. If you have set
-    `jax.default_device`, it is built there instead.
+    `jax.default_device`, it is built there instead. For a `Sharded`, each device builds only its own part. If either
+    state spans several processes, all of them make this call.
 
     Args:
         state: A state of `source`. It may be a batch of states along leading axes, as from `vmap`, which are merged.
         source: The buffer that made it.
         target: The buffer to go on with. A buffer of `Transition`s converts to any other with the same `frame_stack`,
-            and an `ItemBuffer` or a `TrajectoryBuffer` to another of its kind.
-        num_shards: If given, the steps are shared among this many states, which you can then spread over devices.
+            and an `ItemBuffer` or a `TrajectoryBuffer` to another of its kind. Either may be inside a `Sharded`.
+        num_shards: If given, the steps are shared among this many states, for your own `shard_map`.
 
     Returns:
         A state with the shapes that `target.init` gives. With `num_shards`, every leaf has a leading axis
@@ -73,28 +76,31 @@ def convert(
         >>> large.newest(jxr.convert(state, small, large), 3).data.reward.tolist()
         [5.0, 4.0, 8.0]
     """
-    _check_pair(source, target)
+    _check_pair(whole(source), whole(target))
     if num_shards is not None:
         check_size("num_shards", num_shards)
+        if isinstance(target, Sharded):
+            raise ValueError("num_shards: the target is a Sharded, whose mesh says how many there are. Leave it out.")
     stored = StoredSteps(source, state)
     device = default_device() if jax.config.jax_default_device else stored.device  # type: ignore[attr-defined]
     with jax.default_device(device):
-        new = _converted(stored, source, target, () if num_shards is None else (int(num_shards),))
+        new = _converted(stored, whole(source), target, () if num_shards is None else (int(num_shards),))
     # Unless it is committed, the next jitted call would move it to the default device. Shards stay free to be spread.
-    is_pinned = any(leaf.committed and len(leaf.devices()) == 1 for leaf in jax.tree.leaves(stored.state))
-    if is_pinned and num_shards is None and device != default_device():
+    is_pinned = any(leaf.committed and len(leaf.sharding.device_set) == 1 for leaf in jax.tree.leaves(stored.state))
+    if is_pinned and not new.batch_shape and device != default_device():
         new = jax.device_put(new, device)
     return new
 
 
-def _converted(stored: StoredSteps, source: Buffer, target: Buffer, shape: Shape) -> BufferState:
-    """A batch of new states of this shape, on JAX's default device."""
-    state = stored.state
-    largest = np.max(jax.device_get(state.sampler.default_priority()))
-    new = _empty(target, largest, spec=Static.of(state.store.spec()), layout=for_platform(), shape=shape)
+def _converted(stored: StoredSteps, source: Buffer, into: Buffer | Sharded, shape: Shape) -> BufferState:
+    """A batch of new states of this shape on JAX's default device, or the state of a `Sharded`."""
+    state, target = stored.state, whole(into)
+    largest = np.max(jax.device_get(readable(state.sampler.default_priority())))
+    layout = into._layout if isinstance(into, Sharded) else for_platform()
+    new = _empty(into, largest, spec=Static.of(state.store.spec()), layout=layout, shape=shape)
     if getattr(target.sampler, "max_over", None) == "buffer":  # or else the order of the steps would decide
         stored.priorities[np.isnan(stored.priorities)] = largest
-    streams, ring = math.prod(shape) * new.store.ring.num_envs, new.store.ring
+    streams, ring = math.prod(new.batch_shape) * new.store.ring.num_envs, new.store.ring
     if not isinstance(target, OrderedBuffer):
         deal = _kept(stored, streams) if streams == len(stored.counts) else _in_turn(stored, streams)
         return extend_in_chunks(
@@ -103,7 +109,7 @@ def _converted(stored: StoredSteps, source: Buffer, target: Buffer, shape: Shape
             lambda i: (stored.read(stored.stream[i], stored.rank[i]), stored.priorities[i]),
         )
 
-    goes_on = streams == len(stored.counts) and ring.num_envs == state.store.ring.num_envs
+    goes_on = streams == len(stored.counts) and _envs_of(new) == _envs_of(state)
     terminated, truncated = stored.terminated, stored.truncated
     episodes = Episodes.ending_at(terminated | truncated | stored.is_newest)
     truncated = truncated if goes_on else truncated | (stored.is_newest & ~terminated)
@@ -120,6 +126,10 @@ def _converted(stored: StoredSteps, source: Buffer, target: Buffer, shape: Shape
         return row_of(steps, terminated[index], truncated[index]), stored.priorities[index]
 
     return extend_in_chunks(_resumed(new, stored, positions, deal, goes_on), deal, read)
+
+
+def _envs_of(state: BufferState) -> int:
+    return state.store.ring.num_envs * (state.shards or 1)
 
 
 def _check_pair(source: Buffer, target: Buffer) -> None:
@@ -217,7 +227,7 @@ def _dealt(stored: StoredSteps, episodes: Episodes, positions: HostArray, new: B
     if sizes.sum() <= room * streams and (excess := np.maximum(sizes - room, 0).sum()):
         warn(
             f"convert left out {excess} steps or more, since an episode stays in one environment and each has room "
-            f"for {room}. The longest needs a capacity of {sizes.max() * new.store.ring.num_envs}."
+            f"for {room}. The longest needs a capacity of {sizes.max() * _envs_of(new)}."
         )
     age[leads] = age.max(initial=0) + 1
     oldest_first = np.argsort(-age, kind="stable")
@@ -257,7 +267,12 @@ def _resumed(new: BufferState, stored: StoredSteps, positions: HostArray, deal: 
 
 
 @compiled
-def _empty(target: Buffer, max_priority: jax.Array, *, spec: Static, layout: Layout, shape: Shape) -> BufferState:
+def _empty(
+    target: Buffer | Sharded, max_priority: jax.Array, *, spec: Static, layout: Layout, shape: Shape
+) -> BufferState:
+    if isinstance(target, Sharded):
+        one = functools.partial(_empty, spec=spec, layout=layout, shape=())
+        return ShardedState.of_each(target._spread, one, target._part, max_priority)
     state = target._init(spec=spec, layout=layout)
     if isinstance(state.sampler, Priorities) and state.sampler.maxima is None:
         state = state.replace(sampler=state.sampler.replace(max_priority=jnp.maximum(max_priority, 1)))
@@ -272,7 +287,5 @@ def _resume(state: BufferState, earlier: PyTree, position: HostArray, phase: Hos
         store = state.timeline.resumed(earlier, position.ravel())
         return state.replace(store=store, items=state.items.replace(phase=phase.ravel()))
 
-    resumed: BufferState = over_batch(resume, len(state.batch_shape))(
-        state, *by_state(state, (earlier, position, phase))
-    )
+    resumed: BufferState = state.each(resume, *by_state(state, (earlier, position, phase)))
     return resumed

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxreplay.base.loops import over_batch
 from jaxreplay.base.node import check_state
 from jaxreplay.base.settings import compiled, is_concrete
+from jaxreplay.base.spread import readable
 from jaxreplay.base.types import HostArray, PyTree
 from jaxreplay.buffers.protocol import Buffer
 from jaxreplay.items.candidates import pending_starts
 from jaxreplay.samplers.priorities import Priorities
+from jaxreplay.sharded.buffer import Sharded
 from jaxreplay.states.buffer_states import BufferState
 from jaxreplay.storage.bits import is_key
 from jaxreplay.storage.ring import Place
@@ -53,18 +54,20 @@ class StoredSteps:
         next_position: `[streams]`, of the step that each would take next.
     """
 
-    def __init__(self, buffer: Buffer, state: BufferState) -> None:
+    def __init__(self, buffer: Buffer | Sharded, state: BufferState) -> None:
         check_state(state, BufferState)
         if not is_concrete(state):
             raise TypeError("state: expected a concrete state, got a traced or abstract one. Call this outside jit.")
         self.batch_shape = state.batch_shape
-        buffer._check(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[len(self.batch_shape) :], x.dtype), state))
+        axes = len(self.batch_shape) - bool(state.shards)
+        single = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[axes:], x.dtype), state)
+        (buffer._checked if isinstance(buffer, Sharded) else buffer._check)(single)
         self.device = _device_of(state)
         with jax.default_device(self.device):
             self.state: BufferState = jax.tree.map(
                 lambda x: jax.device_put(x) if isinstance(x, np.ndarray) else x, state
             )
-            ledger = jax.device_get(_ledger(self.state, axes=len(self.batch_shape)))
+            ledger = jax.device_get(readable(_ledger(self.state)))
 
         self.counts = ledger.count.ravel()
         self.stream = np.repeat(np.arange(len(self.counts), dtype=np.int32), self.counts)
@@ -103,7 +106,7 @@ class StoredSteps:
         which, env = np.divmod(stream.ravel(), self.state.store.ring.num_envs)
         order, each = np.argsort(which, kind="stable"), np.bincount(which, minlength=math.prod(self.batch_shape))
         places = np.split(np.stack([env, rank.ravel()])[:, order], np.cumsum(each)[:-1], 1)
-        is_spread = self.batch_shape and len(self.state.items.pending.devices()) > 1
+        is_spread = self.batch_shape and len(self.state.items.pending.sharding.device_set) > 1
         with jax.default_device(self.device):  # or JAX would copy an uncommitted state to the default device
             parts = list(self._read_together(places) if is_spread else self._read_in_turn(places))
         back = np.argsort(order).reshape(stream.shape)
@@ -118,7 +121,7 @@ class StoredSteps:
         """The steps of each state that has any `[2, n]` places."""
         for index, own in zip(np.ndindex(self.batch_shape), places, strict=True):
             if n := own.shape[1]:
-                rows = jax.device_get(_read_one(self.state, index, _padded(own, n)))
+                rows = jax.device_get(readable(_read_one(self.state, index, _padded(own, n))))
                 yield jax.tree.map(operator.itemgetter(slice(n)), rows)
 
     def _read_together(self, places: list[HostArray]) -> Iterator[PyTree]:
@@ -128,7 +131,7 @@ class StoredSteps:
         sharding = self.state.items.pending.sharding
         if isinstance(sharding, NamedSharding):  # on an `Explicit` mesh, `vmap` takes only what is sharded alike
             padded = jax.device_put(padded, sharding.update(spec=PartitionSpec(*sharding.spec[:axes])))
-        rows = jax.device_get(_read_each(self.state, padded, axes=axes))
+        rows = jax.device_get(readable(_read_each(self.state, padded)))
         for index, own in zip(np.ndindex(self.batch_shape), places, strict=True):
             yield jax.tree.map(operator.itemgetter((*index, slice(own.shape[1]))), rows)
 
@@ -163,7 +166,7 @@ def _padded(places: HostArray, least: int) -> HostArray:
 
 
 @compiled
-def _ledger(state: BufferState, *, axes: int) -> _Ledger:
+def _ledger(state: BufferState) -> _Ledger:
     def of_one(state: BufferState) -> _Ledger:
         store, ring, items, sampler = state.store, state.store.ring, state.items, state.sampler
         item = state.offered.first(ring.capacity)
@@ -182,7 +185,7 @@ def _ledger(state: BufferState, *, axes: int) -> _Ledger:
             ),
         )
 
-    ledger: _Ledger = over_batch(of_one, axes)(state)
+    ledger: _Ledger = state.each(of_one)
     return ledger
 
 
@@ -198,5 +201,5 @@ def _read_one(state: BufferState, index: tuple[int, ...], places: HostArray) -> 
 
 
 @compiled
-def _read_each(state: BufferState, places: PyTree, *, axes: int) -> PyTree:
-    return over_batch(_read, axes)(state, places)
+def _read_each(state: BufferState, places: PyTree) -> PyTree:
+    return state.each(_read, places)

@@ -1,0 +1,1 @@
+"""`Sharded`: any buffer that samples, split over the devices of a mesh."""
