@@ -13,6 +13,7 @@ from jax.sharding import Sharding
 from jaxreplay.base.types import HostArray, PyTree
 from jaxreplay.checkpoint.state_as_arrays import record_shapes
 from jaxreplay.states.buffer_states import State
+from jaxreplay.storage.bits import from_bits, is_key, to_bits
 from jaxreplay.storage.entries import Entries
 
 Arrays = dict[str, HostArray]
@@ -25,8 +26,10 @@ class Regrouping(abc.ABC):
         self._saved_shards, self._like, self._sharding = saved_shards, like, sharding
         self.shards, self.shapes = like.shards or 1, record_shapes(like)
 
-    def records(self, saved: Arrays) -> dict[str, PyTree]:
-        saved = {name: self._stacked(record) for name, record in saved.items()}
+    def records(self, loaded: dict[str, PyTree]) -> dict[str, PyTree]:
+        keys = {name: record for name, record in loaded.items() if is_key(record.dtype)}
+        loaded = loaded | {name: np.asarray(to_bits(key)) for name, key in keys.items()}
+        saved = {name: self._stacked(record) for name, record in loaded.items()}
         new = self._moved_records(saved)
         for name, record in saved.items():
             shape = self.shards, *self.shapes[name]
@@ -37,7 +40,8 @@ class Regrouping(abc.ABC):
                 new[name][0] = min(record.sum(dtype=np.int64), np.iinfo(record.dtype).max)
             elif name not in new:  # all shards have the same
                 new[name] = np.broadcast_to(record[0], shape)
-        return {name: self._placed(record) for name, record in new.items()}
+        placed = {name: self._placed(record) for name, record in new.items()}
+        return placed | {name: from_bits(placed[name], key.dtype) for name, key in keys.items()}
 
     def span(self, name: str, start: int, rows: HostArray) -> tuple[int, PyTree]:
         """Where a saved span of a column now starts, and its rows, which may be none."""

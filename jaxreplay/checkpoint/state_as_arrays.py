@@ -21,6 +21,7 @@ from jaxreplay.checkpoint.destinations import in_host_memory, is_on_host, placem
 from jaxreplay.checkpoint.orbax_io import Spans
 from jaxreplay.states.buffer_states import State
 from jaxreplay.states.columns import Column, columns_of, with_columns
+from jaxreplay.storage.bits import bits_spec
 
 
 def arrays_of(state: State) -> dict[str, jax.Array | Spans]:
@@ -44,9 +45,9 @@ def arrays_of_columns(state: State) -> dict[str, jax.Array]:
 
 
 def record_shapes(like: State) -> dict[str, Shape]:
-    """The shape of each record of one state, or of one of a batch, by the names that they have on disk."""
+    """The shape on disk of each record of one state, or of one of a batch, by name."""
     records = jax.eval_shape(lambda state: state.records(), spec_of("like", _one_of(like)))
-    return {name: record.shape for name, record in by_name(records).items()}
+    return {name: bits_spec(record).shape for name, record in by_name(records).items()}
 
 
 def sharding_for(like: State) -> Sharding | None:

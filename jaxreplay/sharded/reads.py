@@ -129,7 +129,7 @@ class ShardedReads(ShardedCore[BatchT]):
     ) -> Any:
         def draw(part: Any, state: ShardedState, ids: jax.Array, rows: jax.Array, key: jax.Array, discount: Any) -> Any:
             # The number of the first of these rows tells them from the other devices', wherever they are read.
-            key = jax.random.fold_in(key, jnp.min(rows, initial=jnp.iinfo(jnp.int32).max))
+            key = jax.random.fold_in(key, jnp.min(rows, initial=2**31 - 1))
             return part.sample_goals(state, key, ids, strategy=strategy, discount=discount, tail=tail)
 
         rows = jnp.arange(ids.size, dtype=jnp.int32).reshape(ids.shape)
