@@ -12,7 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jxr
 from jaxreplay.checkpoint import orbax_io
-from tests.buffers.support import bits
+from jaxreplay.datasets import steps_of
+from tests.buffers.support import EXAMPLE, bits
+from tests.sharded.support import BUFFERS, check_against_one_buffer, check_holds, fed
 
 AXIS, D = "devices", 4
 KEYS = np.arange(2 * D, dtype=np.uint32).reshape(D, 2)
@@ -144,6 +146,22 @@ def check_alone(folder, spanning):
         jxr.load(f"{folder}-{rank}", [spanning], local=True)
 
 
+def check_sharded(folder):
+    """A `Sharded` over both processes against one buffer in each, and its state on the way to other devices."""
+    for name, axis_type in [("transition", AxisType.Explicit), ("episode", AxisType.Auto)]:
+        check_against_one_buffer(BUFFERS[name], make_mesh(axis_type))
+    buffer = BUFFERS["transition"]
+    sharded = jxr.Sharded(buffer, make_mesh(AxisType.Explicit))
+    halves = jxr.Sharded(buffer, Mesh(np.reshape(jax.devices(), (2, 2)), (AXIS, "model")), AXIS)
+    state, single = fed(sharded, sharded.init(EXAMPLE)), fed(buffer, buffer.init(EXAMPLE))
+    jxr.save(folder, state)
+    assert_identical(jxr.load(folder, jax.eval_shape(sharded.init, EXAMPLE)), state)
+    check_holds(halves, jxr.load(folder, jax.eval_shape(halves.init, EXAMPLE)), single)
+    check_holds(halves, jxr.convert(state, sharded, halves), single)
+    check_holds(buffer, jxr.convert(state, sharded, buffer), single)
+    assert bits(steps_of(sharded, state)) == bits(steps_of(buffer, single))
+
+
 def join(address, rank):
     """Becomes one of two processes with two devices each, which listen on `address`'s host alone."""
     from jaxlib import _jax
@@ -165,8 +183,11 @@ def join(address, rank):
 if __name__ == "__main__":
     join(sys.argv[1], int(sys.argv[2]))
     check_weights(jxr.Prioritized(), make_mesh(AxisType.Auto))
+    check_sharded(f"{sys.argv[3]}-sharded")
     orbax_io.LEAST_PART_BYTES, orbax_io.PARTS = 1, 2
     states, _ = check_resume(make_mesh(AxisType.Explicit), sys.argv[3])
     assert "size=?" in repr(states)
+    merged = jxr.convert(states, jxr.ItemBuffer(64, sampler=jxr.Prioritized()), jxr.ItemBuffer(D * 64))
+    assert jxr.ItemBuffer(D * 64).size(merged) == D * 40
     check_alone(sys.argv[3], states)
     check_local_leaves(sys.argv[3])

@@ -1,9 +1,7 @@
 """One buffer for each device under `shard_map`: on four devices, and on two processes."""
 
 import functools
-import math
 import os
-import re
 import socket
 import subprocess
 import sys
@@ -30,6 +28,7 @@ from tests.devices import (
     per_device,
     shard,
 )
+from tests.sharded.support import BUFFERS, check_holds, collectives, fed, mesh_of
 
 ROOT = Path(__file__).parent.parent
 E, T = 2, 12
@@ -74,15 +73,6 @@ def composed(buffer, state, data, key):
         [state] * 2, mixture.sample([state] * 2, key, (1, 3)).ids, batch.weights[None, :3]
     )
     return states, batch, queue.take(queue.add(queue.init(0), batch.data.obs, mask=batch.data.obs % 3 > 0), 2)
-
-
-def collectives(program):
-    """Each operation between devices in a compiled program, and how many elements it yields on one."""
-    pattern = r"= (.*?) (all-[a-z-]+|collective-[a-z-]+|reduce-scatter|ragged-all-to-all|send|recv)\("
-    return [
-        (name, sum(math.prod(map(int, re.findall(r"\d+", dims))) for dims in re.findall(r"\[(.*?)\]", types)))
-        for types, name in re.findall(pattern, program.as_text())
-    ]
 
 
 @pytest.mark.parametrize(
@@ -245,9 +235,13 @@ def test_two_processes_share_weights_and_a_checkpoint(tmp_path):
             command = [sys.executable, "-m", "tests.devices", address, str(rank), tmp_path / "checkpoint"]
             with log.open("w") as file:
                 workers.append(subprocess.Popen(command, cwd=ROOT, env=environment, stdout=file, stderr=file))
-        codes = [worker.wait(timeout=180) for worker in workers]
+        codes = [worker.wait(timeout=400) for worker in workers]
     finally:
         for worker in workers:
             worker.kill()
             worker.wait()
     assert codes == [0, 0], "\n".join(log.read_text() for log in logs)
+    buffer = BUFFERS["transition"]
+    here = jxr.Sharded(buffer, mesh_of(2, AxisType.Explicit))
+    state = jxr.load(tmp_path / "checkpoint-sharded", jax.eval_shape(here.init, EXAMPLE))
+    check_holds(here, state, fed(buffer, buffer.init(EXAMPLE)))

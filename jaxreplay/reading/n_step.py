@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxreplay.base.numerics import float_dtype, select
+from jaxreplay.base.numerics import float_dtype, select, widen
 from jaxreplay.base.settings import Scalar
 from jaxreplay.base.step import Transition
 from jaxreplay.base.types import Count
@@ -56,8 +56,8 @@ def join_windows(stored: Transition, changed: Transition, lengths: jax.Array, ga
     lengths = jnp.minimum(lengths, 1 + jnp.min(jnp.where(changed.terminated | changed.truncated, offsets, n), -1))
 
     def at_last(leaf: jax.Array) -> jax.Array:
-        index = (*jnp.indices(lengths.shape, jnp.int32), jnp.maximum(lengths - 1, 0))
-        return leaf[index] if n > 1 else leaf.squeeze(axis)
+        last = widen(jnp.maximum(lengths - 1, 0), leaf)
+        return (jnp.take_along_axis(leaf, last, axis, mode="clip") if n > 1 else leaf).squeeze(axis)
 
     data = jax.tree.map(lambda leaf: jax.lax.index_in_dim(leaf, 0, axis, keepdims=False), changed)
     last = {name: jax.tree.map(at_last, getattr(changed, name)) for name in ("next_obs", "terminated", "truncated")}

@@ -84,7 +84,7 @@ class Priorities(SamplerState):
     def follow(self, change: Change, priorities: jax.Array | None) -> Self:
         ring, offered, withdrawn = change.before, change.offered, change.withdrawn
         given = jnp.full(change.started.shape, _ABSENT, jnp.float32) if priorities is None else _given(priorities)
-        priority, largest = self._first_priorities(change, given)
+        priority, largest = self._first_priorities(change, given, priorities is not None)
         changed, held, runs = offered, offered.valid, [(ring.head, len(offered.row))]
         if withdrawn is not None:
             changed = Place.joined(offered, withdrawn)
@@ -132,7 +132,7 @@ class Priorities(SamplerState):
             **{name: records[name] for name in _SCALARS},
         )
 
-    def _first_priorities(self, change: Change, priorities: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _first_priorities(self, change: Change, priorities: jax.Array, any_given: bool) -> tuple[jax.Array, jax.Array]:
         """Each candidate's priority if it is offered now, and the largest ever accepted after that.
 
         One with none given gets the largest that was accepted before the step that completes it.
@@ -141,7 +141,7 @@ class Priorities(SamplerState):
         given = given[: len(change.offered.row)]
         accepted = jnp.where(change.offered.valid & (given >= 0), given, 0)
         default = self.max_priority
-        if change.time is not None:
+        if change.time is not None and (any_given or self.waiting is not None):
             largest_at_time = scatter(jnp.zeros_like(priorities[:, 0]), change.time, accepted, how="max")
             default = running_max_from(self.max_priority, self._of_all(largest_at_time))[change.time]
         return jnp.where(given >= 0, given, default), jnp.maximum(self.max_priority, jnp.max(accepted))

@@ -39,20 +39,23 @@ class ShardedState(BufferState[Data]):
     def shards(self) -> int:
         return self.spread.count
 
+    # A device's axis of shards has size 1, and `vmap` takes it off. After a reshape instead, XLA's CPU compiler would
+    # copy every table of a state that also has an axis of seeds.
+
     def read(self, function: Callable[..., PyTree], arguments: Sequence[tuple[PyTree, Axis]], axis: Axis) -> PyTree:
         """`function(state, *arguments)` on each device, as in `Spread.run`. It gets that device's single state."""
-        return self.spread.run(lambda state, *rest: function(_single(state), *rest), [(self, 0), *arguments], axis)
+        on_one = jax.vmap(function, (0, *[None] * len(arguments)))
+        return self.spread.run(lambda *given: _single(on_one(*given)), [(self, 0), *arguments], axis)
 
-    def written(self, function: Callable[..., PyTree], arguments: PyTree = (), axis: Axis = None) -> Self:
+    def written(self, function: Callable[..., PyTree], arguments: tuple[PyTree, ...] = (), axis: Axis = None) -> Self:
         """The state after `function(state, *arguments)` on each device."""
-        after: Self = self.read(lambda state, rest: _stacked(function(state, *rest)), [(arguments, axis)], 0)
+        on_one = jax.vmap(function, (0, *[None] * len(arguments)))
+        after: Self = self.spread.run(on_one, [(self, 0), *((argument, axis) for argument in arguments)], 0)
         return after
 
     def each(self, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
-        def on_devices(state: ShardedState, arguments: PyTree) -> PyTree:
-            return state.read(lambda state, rest: _stacked(function(state, *_single(rest))), [(arguments, 0)], 0)
-
-        return over_batch(on_devices, len(self.batch_shape) - 1)(self, arguments)
+        axes = len(self.batch_shape)
+        return self.spread.run(over_batch(function, axes), [(x, axes - 1) for x in (self, *arguments)], axes - 1)
 
     def _describe(self) -> str:
         (_, name), (_, capacity) = self.whole_settings[:2]

@@ -38,13 +38,14 @@ def on_host(tree):
     return jax.device_get(tree)
 
 
-def fed(buffer, state, start=0):
-    """After `T` more steps, whose actions tell them apart. The later devices take fewer, with lower priorities."""
+def fed(buffer, state, start=0, most=T):
+    """After at `most` more steps, which their actions tell apart. Later devices take fewer, with lower priorities."""
     kind, rng = getattr(buffer, "buffer", buffer), np.random.default_rng(start)
     time = np.arange(start * E, (start + T) * E, dtype=np.int32).reshape(T, E)
     mask = rng.random((T, E)) < np.linspace(1.3, 0.5, E)
     if isinstance(kind, jxr.ItemBuffer):  # each device evicts its own oldest, which are one buffer's if all take alike
         mask[:] = True
+    mask[most:] = False
     ends = (np.cumsum(mask, 0) + np.arange(E)) % 3 == 0
     data = steps(time, next_obs=time + E, terminated=ends & (time % 2 == 0), truncated=ends & (time % 2 == 1))
     priorities = np.where(rng.random((T, E)) < 0.8, rng.uniform(1, 2, (T, E)) * np.arange(E, 0, -1), np.inf)
@@ -79,6 +80,14 @@ def check_same_items(sharded, state, single):
     assert int(sharded.size(state)) == len(items.ids)
     assert float(sharded.max_priority(state)) == float(sharded.buffer.max_priority(single))
     return batch, items, which
+
+
+def check_holds(buffer, state, single):
+    """`buffer` may be sharded or not."""
+    if isinstance(buffer, jxr.Sharded):
+        check_same_items(buffer, state, single)
+    else:
+        assert_same(*(items_of(buffer, each).replace(ids=None) for each in (state, single)))
 
 
 def check_against_one_buffer(buffer, mesh, axis_name=None):

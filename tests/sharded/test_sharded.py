@@ -218,7 +218,7 @@ def refusals():
         (ValueError, "^num_envs: expected a multiple of the 4", lambda: other(num_envs=None)),
         (ValueError, "^batch_size: expected a multiple of the 4", lambda: buffer.sample(state, KEY, (4, 6))),
         (ValueError, "^data: expected a multiple of the 4", lambda: ITEMS.add(items, np.zeros((4, 3), int))),
-        (ValueError, r"\(8,\)", lambda: buffer.add(state, steps(np.arange(4)))),
+        (ValueError, "for num_envs=8", lambda: buffer.add(state, steps(np.arange(4)))),
         (TypeError, "^done: only a TrajectoryBuffer", lambda: buffer.add(state, STEP, done=STEP.terminated)),
         (ValueError, "^capacity: the state was made with 64, got 128", lambda: other(capacity=128).size(state)),
         (ValueError, "^n_step: the state was made with 2, got 1", lambda: other(n_step=1).size(state)),
