@@ -12,7 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jxr
 from jaxreplay.checkpoint import orbax_io
-from tests.buffers.support import bits
+from jaxreplay.datasets import steps_of
+from tests.buffers.support import EXAMPLE, bits
+from tests.sharded.support import BUFFERS, check_against_one_buffer, check_holds, fed
 
 AXIS, D = "devices", 4
 KEYS = np.arange(2 * D, dtype=np.uint32).reshape(D, 2)
@@ -123,6 +125,43 @@ def check_local_leaves(folder):
     assert jxr.load(folder, np.zeros(2, np.int32))[rank] == rank
 
 
+def check_alone(folder, spanning):
+    """With `local`, each process saves and loads as often as it likes, while the other is busy elsewhere."""
+    buffer, rank = jxr.ItemBuffer(4, sampler=jxr.Prioritized()), jax.process_index()
+    own_mesh = Mesh(np.array(jax.local_devices()), (AXIS,))
+
+    def own(n):
+        state = buffer.add(buffer.init(0), n, priorities=n + 1.0)
+        return {"state": state, "key": jax.random.key(n), "split": shard(np.arange(4) + n, own_mesh), "n": n}
+
+    for turn in range(2):
+        for n in range(rank + 1) if turn == rank else ():
+            jxr.save(f"{folder}-{rank}", own(rank + n), local=True)
+            assert bits(jxr.load(f"{folder}-{rank}", own(9), local=True)) == bits(own(rank + n))
+        multihost_utils.sync_global_devices(f"turn {turn}")
+    assert bits(jxr.load(f"{folder}-1", own(9), local=True)) == bits(own(2))
+    with pytest.raises(ValueError, match=r"^tree\[0\].*spans processes"):
+        jxr.save(f"{folder}-{rank}", [spanning], local=True)
+    with pytest.raises(ValueError, match=r"^like\[0\].*spans processes"):
+        jxr.load(f"{folder}-{rank}", [spanning], local=True)
+
+
+def check_sharded(folder):
+    """A `Sharded` over both processes against one buffer in each, and its state on the way to other devices."""
+    for name, axis_type in [("transition", AxisType.Explicit), ("episode", AxisType.Auto)]:
+        check_against_one_buffer(BUFFERS[name], make_mesh(axis_type))
+    buffer = BUFFERS["transition"]
+    sharded = jxr.Sharded(buffer, make_mesh(AxisType.Explicit))
+    halves = jxr.Sharded(buffer, Mesh(np.reshape(jax.devices(), (2, 2)), (AXIS, "model")), AXIS)
+    state, single = fed(sharded, sharded.init(EXAMPLE)), fed(buffer, buffer.init(EXAMPLE))
+    jxr.save(folder, state)
+    assert_identical(jxr.load(folder, jax.eval_shape(sharded.init, EXAMPLE)), state)
+    check_holds(halves, jxr.load(folder, jax.eval_shape(halves.init, EXAMPLE)), single)
+    check_holds(halves, jxr.convert(state, sharded, halves), single)
+    check_holds(buffer, jxr.convert(state, sharded, buffer), single)
+    assert bits(steps_of(sharded, state)) == bits(steps_of(buffer, single))
+
+
 def join(address, rank):
     """Becomes one of two processes with two devices each, which listen on `address`'s host alone."""
     from jaxlib import _jax
@@ -144,7 +183,11 @@ def join(address, rank):
 if __name__ == "__main__":
     join(sys.argv[1], int(sys.argv[2]))
     check_weights(jxr.Prioritized(), make_mesh(AxisType.Auto))
+    check_sharded(f"{sys.argv[3]}-sharded")
     orbax_io.LEAST_PART_BYTES, orbax_io.PARTS = 1, 2
     states, _ = check_resume(make_mesh(AxisType.Explicit), sys.argv[3])
     assert "size=?" in repr(states)
+    merged = jxr.convert(states, jxr.ItemBuffer(64, sampler=jxr.Prioritized()), jxr.ItemBuffer(D * 64))
+    assert jxr.ItemBuffer(D * 64).size(merged) == D * 40
+    check_alone(sys.argv[3], states)
     check_local_leaves(sys.argv[3])
