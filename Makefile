@@ -14,7 +14,7 @@ PYTEST := -m pytest -q -n auto --dist worksteal
 # Without cached bytecode, each process that a test starts spends seconds on importing JAX.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: accelerator demo notebooks docs test lint ruff mypy pytest test-slow test-examples test-notebooks test-newest test-oldest test-wheel test-envs test-gpu bench bench-newest bench-kernels gpu-compiler
+.PHONY: accelerator demo notebooks docs test lint ruff mypy pytest test-slow test-examples test-notebooks test-newest test-oldest test-wheel test-envs test-robots robot-fixtures test-gpu bench bench-newest bench-kernels gpu-compiler
 
 demo: .venv/examples.stamp $(WITH_CUDA)
 	$(BIN)/python examples/dqn.py $(ARGS)
@@ -90,6 +90,28 @@ test-envs: $(UV)
 	$(UV) venv -q --allow-existing --python '$(NEWEST_PYTHON)' .venv-envs
 	$(UV) pip install -q --python .venv-envs -e '.[brax,playground,gymnax]' pytest jumanji pgx navix jaxmarl craftax
 	JAX_PLATFORMS=cpu .venv-envs/bin/python -m pytest -q --noconftest -p no:warnings tests/packages $(ARGS)
+
+# The real LeRobot, robomimic and flashbax write datasets, on which our loaders must agree with theirs. LeRobot wrote
+# v2.1 until 0.3.3, which needs an environment of its own. Each has a PyTorch of 5 GB, so CI leaves them out.
+# That LeRobot and robomimic come without their simulators, robots and loggers.
+WRITE_ROBOT_FILES := tests/packages/write_robot_files.py build/robots
+test-robots: $(UV)
+	$(UV) venv -q --allow-existing --python '$(NEWEST_PYTHON)' .venv-robots-v2
+	$(UV) pip install -q --python .venv-robots-v2 torch==2.7.1 torchvision==0.22.1 datasets==3.6.0 draccus==0.10.0 \
+		'huggingface-hub<1' 'av<16' 'numpy<2.4' deepdiff einops imageio jsonlines pyserial safetensors termcolor
+	$(UV) pip install -q --python .venv-robots-v2 --no-deps lerobot==0.3.3
+	$(UV) venv -q --allow-existing --python '$(NEWEST_PYTHON)' .venv-robots
+	$(UV) pip install -q --python .venv-robots -e '.[h5py,lerobot,progress]' 'lerobot[dataset]>=0.7.1' flashbax pytest \
+		imageio matplotlib psutil six
+	$(UV) pip install -q --python .venv-robots --no-deps robomimic==0.3.0
+	rm -rf build/robots
+	.venv-robots-v2/bin/python $(WRITE_ROBOT_FILES) lerobot_v2
+	JAX_PLATFORMS=cpu .venv-robots/bin/python $(WRITE_ROBOT_FILES) lerobot_v3 robomimic vault
+	ROBOT_FILES=build/robots .venv-robots/bin/python -m pytest -q tests/datasets/robots $(ARGS)
+
+# `make test` runs the same tests on this copy of those datasets.
+robot-fixtures: test-robots
+	cd build/robots && $(CURDIR)/$(BIN)/python -m zipfile -c $(CURDIR)/tests/data/robots.zip *
 
 # These two compile for an H100 and run nothing, so they need no GPU. They install 4.5 GB, so CI leaves them out.
 test-gpu: gpu-compiler
