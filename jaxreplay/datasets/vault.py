@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import jax
 
@@ -25,8 +26,8 @@ def load_vault(path: PathLike) -> PyTree:
             time first, for the `T` steps that were written and flashbax's `add_batch_size`.
 
     Raises:
-        FileNotFoundError: If the folder is no vault. The error lists any vaults in it.
-        ValueError: If a file of the vault is missing or damaged, with its path.
+        FileNotFoundError: If a file of the vault is missing, with its path.
+        ValueError: If the vault is damaged.
     """
     folder = absolute(path, "Download the vault first: nothing is fetched here.")
     if not (file := folder / "metadata.json").is_file():
@@ -38,6 +39,7 @@ def load_vault(path: PathLike) -> PyTree:
         if int(metadata["version"]) != 1:
             raise ValueError(f"expected a vault of version 1.x, got {metadata['version']}")
         structure = metadata["structure_shape"]
+    _check_files(folder)
     with reading(f"{folder}: vault_index"):
         length = int(_open(folder, "vault_index").read().result()[0])
 
@@ -51,8 +53,35 @@ def load_vault(path: PathLike) -> PyTree:
     return jax.tree_util.tree_map_with_path(read, structure)
 
 
-def _open(folder: Path, name: str) -> Any:
+def _check_files(folder: Path) -> None:
+    """Walks the newest version of the store's tree. TensorStore would read a missing file as empty, and not name it."""
     import tensorstore  # Orbax brings it
 
-    store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder}/"}, "path": name}
+    def dump(location: str | None) -> Any:
+        with reading(str(folder)):
+            return tensorstore.ocdbt.dump(base, location).result()
+
+    def check(file: Path) -> None:
+        if not file.is_file():
+            raise FileNotFoundError(f"{file} is missing. The vault is incomplete, so download or copy it again.")
+
+    check(folder / "manifest.ocdbt")
+    base = tensorstore.KvStore.open(_base(folder)).result()
+    entries = [dump(None)["versions"][-1]["root"]]
+    while entries:
+        entry = entries.pop()
+        if location := entry.get("location") or entry.get("indirect_value"):
+            check(folder / unquote("".join(location.split(":")[1:3])))  # kind:folder:file:offset:length
+        if "location" in entry:
+            entries += dump(location)["entries"]
+
+
+def _open(folder: Path, name: str) -> Any:
+    import tensorstore
+
+    store = {"driver": "ocdbt", "base": _base(folder), "path": name}
     return tensorstore.open({"driver": "zarr", "kvstore": store}, read=True).result()
+
+
+def _base(folder: Path) -> dict[str, str]:
+    return {"driver": "file", "path": f"{folder}/"}

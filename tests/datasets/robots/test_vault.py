@@ -20,7 +20,7 @@ def test_a_missing_file_is_named_unless_it_held_only_what_was_written_again(copy
         hidden = file.rename(folder / "hidden")
         try:
             result = load_vault(folder)
-        except (ValueError, FileNotFoundError) as error:
+        except FileNotFoundError as error:
             result = str(error)
         hidden.rename(file)
         if isinstance(result, str):
