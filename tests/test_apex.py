@@ -53,6 +53,7 @@ def test_a_killed_actor_and_a_killed_shard_come_back(tmp_path, monkeypatch):
     arguments = ["--actors", "3", "--iterations", "150", "--save-every", "50", "--checkpoints", "shards"]
     command, output = [*ISOLATED, sys.executable, ROOT / "examples/apex.py", *arguments], ""
     environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTHONUNBUFFERED": "1", "TQDM_DISABLE": "1"}
+    environment["RAY_worker_niceness"] = "0"  # or other tests leave Ray's workers no time
     options = {"cwd": tmp_path, "env": environment, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
 
     def processes(name):
