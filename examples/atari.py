@@ -1,8 +1,8 @@
 """Double DQN with Rainbow's replay on ale-py: prioritized 3-step transitions, with each frame stored once on the host.
 
 Actors step on a thread, and batches are drawn ahead onto JAX's default device. Ctrl-C or a scheduler's SIGTERM saves
-the run, and the next start with the same --checkpoint goes on from there. On a CPU, expect it to run but not to play
-well.
+the run, and the next start with the same --checkpoint goes on from there. With --disk the frames are in files, so
+they may outgrow memory, and a save writes only the new ones. On a CPU, expect it to run but not to play well.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import os
 import signal
 import threading
 import time
+from pathlib import Path
 
 import ale_py
 import common
@@ -70,7 +71,10 @@ class Run:
             sampler=jxr.Prioritized(alpha=0.5),
             min_size=args.warm_up,
         )
-        self.replay = jxr.Stateful(buffer, seed=args.seed, device=store_device())
+        if args.disk:  # this resumes by itself, also from a save of its own that is later than the agent's
+            self.replay = jxr.OnDisk(buffer, Path(args.disk, args.game), seed=args.seed)
+        else:
+            self.replay = jxr.Stateful(buffer, seed=args.seed, device=store_device())
         self.turns, self.warm, self.stopping = threading.Semaphore(LEAD), threading.Event(), False
         self.returns, self.seconds = collections.deque(maxlen=20), collections.Counter()
 
@@ -81,24 +85,36 @@ class Run:
         self.steps = self.updates = 0
         try:
             with jax.default_device(store_device()):
-                run = jxr.load(args.checkpoint, self.parts(jax.eval_shape(buffer.init, example)))
+                self.resume(jxr.load(args.checkpoint, self.parts(jax.eval_shape(buffer.init, example))))
         except FileNotFoundError:  # this is the first start, or the first save was killed
             self.replay.init(example)
-            return
-        if run["game"] != args.game:
-            raise SystemExit(f"--game: {args.checkpoint} is a run on {run['game']}, not on {args.game}.")
-        self.agent, self.steps, self.updates = run["agent"], run["steps"], run["updates"]
-        self.replay.state, self.replay.key = run["replay"], run["key"]
         self.replay.end_episodes()  # no checkpoint holds the games that were open
-        print(f"going on from update {self.updates}, with {len(self.replay)} steps to replay")
+        if self.steps:
+            print(f"going on from update {self.updates}, with {len(self.replay)} steps to replay")
+
+    def resume(self, run):
+        if run["game"] != self.args.game:
+            raise SystemExit(f"--game: {self.args.checkpoint} is a run on {run['game']}, not on {self.args.game}.")
+        self.agent, self.steps, self.updates = run["agent"], run["steps"], run["updates"]
+        if not self.args.disk:
+            self.replay.state, self.replay.key = run["replay"], run["key"]
+
+    def save(self):
+        """Returns the bytes that the replay has, in its files or in memory."""
+        if self.args.disk:
+            self.replay.save()
+            jxr.save(self.args.checkpoint, self.parts(None))
+            return sum(file.stat().st_size for file in Path(self.args.disk, self.args.game).rglob("*"))
+        jxr.save(self.args.checkpoint, self.parts(self.replay.state))
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(self.replay.state))
 
     def stop(self, *_):
         """Also the signal handler, so it takes no lock: the code that it interrupts might hold that."""
         self.stopping = True
 
     def parts(self, state):
-        counts = {"game": self.args.game, "steps": self.steps, "updates": self.updates}
-        return counts | {"agent": self.agent, "replay": state, "key": self.replay.key}
+        run = {"game": self.args.game, "steps": self.steps, "updates": self.updates, "agent": self.agent}
+        return run if self.args.disk else run | {"replay": state, "key": self.replay.key}
 
     @contextlib.contextmanager
     def timed(self, name):
@@ -178,6 +194,7 @@ def main():
     )
     parser.add_argument("--warm-up", type=common.positive, default=20_000, help="steps before the first update")
     parser.add_argument("--checkpoint", default="atari.checkpoint", help="a folder; each save replaces it")
+    parser.add_argument("--disk", nargs="?", const="atari.replay", metavar="FOLDER", help="keeps the frames in files")
     args = parser.parse_args()
 
     # By default JAX claims three quarters of a GPU at its first use, which fails if another program is using it.
@@ -196,11 +213,11 @@ def main():
         finally:
             run.stop()
             run.turns.release()
-    jxr.save(args.checkpoint, run.parts(state := run.replay.state))
+    size = run.save()
     actors.result()
 
     print(f"saved update {run.updates}, with {len(run.replay)} steps to replay, in {args.checkpoint}")
-    print(f"{sum(leaf.nbytes for leaf in jax.tree.leaves(state)) / args.capacity:.0f} bytes a step")
+    print(f"{size / args.capacity:.0f} bytes a step")
     if updates > 0:
         shares = ", ".join(f"{name} {spent / seconds:.2%}" for name, spent in run.seconds.items())
         print(f"{seconds / updates * 1e3:.1f} ms an update, of which in calls of the replay: {shares}")

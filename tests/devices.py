@@ -14,6 +14,7 @@ import jaxreplay as jxr
 from jaxreplay.checkpoint import orbax_io
 from jaxreplay.datasets import steps_of
 from tests.buffers.support import EXAMPLE, bits
+from tests.disk import film
 from tests.sharded.support import BUFFERS, check_against_one_buffer, check_holds, fed
 
 AXIS, D = "devices", 4
@@ -140,6 +141,16 @@ def check_alone(folder, spanning):
             assert bits(jxr.load(f"{folder}-{rank}", own(9), local=True)) == bits(own(rank + n))
         multihost_utils.sync_global_devices(f"turn {turn}")
     assert bits(jxr.load(f"{folder}-1", own(9), local=True)) == bits(own(2))
+    if rank == 1:
+        replay, resumed = jxr.Stateful(buffer), jxr.Stateful(buffer)
+        replay.add(7)
+        replay.save(f"{folder}-stateful", local=True)
+        resumed.load(f"{folder}-stateful", local=True)
+        assert bits(resumed.sample(2)) == bits(replay.sample(2))
+        with jxr.OnDisk(film.buffer(), f"{folder}-disk") as on_disk:
+            on_disk.extend(film.steps(0, 5))
+        with jxr.OnDisk(film.buffer(), f"{folder}-disk") as on_disk:
+            assert film.check_all(on_disk) == 5
     with pytest.raises(ValueError, match=r"^tree\[0\].*spans processes"):
         jxr.save(f"{folder}-{rank}", [spanning], local=True)
     with pytest.raises(ValueError, match=r"^like\[0\].*spans processes"):

@@ -53,9 +53,10 @@ def test_offline_to_online_records_a_dataset_and_learns(tmp_path, monkeypatch):
     assert (tmp_path / "jaxreplay/pendulum/mediocre-v0/data").is_dir()
 
 
-def test_atari_saves_at_sigterm_and_goes_on(tmp_path):
+@pytest.mark.parametrize(("flags", "frames_a_step"), [([], 1), (["--disk"], 1.25)])
+def test_atari_saves_at_sigterm_and_goes_on(flags, frames_a_step, tmp_path):
     (tmp_path / "atari.checkpoint/jaxreplay-arrays-1").mkdir(parents=True)  # as a killed first save leaves it
-    command = [sys.executable, ROOT / "examples/atari.py", "--capacity", "2000", "--warm-up", "200"]
+    command = [sys.executable, ROOT / "examples/atari.py", "--capacity", "2000", "--warm-up", "200", *flags]
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu"}, "text": True}
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options) as first:
         # In text mode, each refresh of the progress bar reads as a line.
@@ -69,4 +70,4 @@ def test_atari_saves_at_sigterm_and_goes_on(tmp_path):
     resumed = int(re.search(rf"going on from update {updates}, with (\d+) steps", second.stdout)[1])
     assert 200 <= steps <= resumed <= steps + 8  # the end of each open game completes its last two transitions
     assert f"saved update {updates + 20}," in second.stdout
-    assert 7056 < int(re.search(r"(\d+) bytes a step", second.stdout)[1]) < 7200
+    assert 1 < int(re.search(r"(\d+) bytes a step", second.stdout)[1]) / (7056 * frames_a_step) < 1.03

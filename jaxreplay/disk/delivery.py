@@ -28,9 +28,7 @@ class Delivery(Placement):
     def batch(self, tree: Tree) -> Tree:
         parts, structure = jax.tree.flatten(tree, is_leaf=_is_number)
         numbers = {at: np.asarray(part[NUMBER]) for at, part in enumerate(parts) if _is_number(part)}
-        if numbers:
-            self.observations.request(np.concatenate([rows.ravel() for rows in numbers.values()]))
-        read = [self.observations.read(rows) for rows in numbers.values()]
+        read = self.observations.read_each(list(numbers.values())) if numbers else []
         with enable_x64(True):  # nothing is narrowed, whatever this thread's setting
             for at, obs in zip(numbers, jax.device_put(read) if self._batch is None else read, strict=True):
                 parts[at] = obs

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import sys
 from pathlib import Path
 
 import jax
@@ -75,6 +76,16 @@ class LeafFile:
     def _check_length(self, found: int) -> None:
         if found != self._bytes:
             raise ValueError(f"The replay is damaged: {self.path} has {found} bytes, and should have {self._bytes}.")
+
+
+def disk_use() -> int:
+    """A count that grows whenever this process reads from a disk. It is 0 on Windows, where `request` does not work."""
+    if sys.platform == "win32":
+        return 0
+    import resource
+
+    used = resource.getrusage(resource.RUSAGE_SELF)
+    return used.ru_inblock + used.ru_majflt
 
 
 def as_bytes(values: HostArray) -> HostArray:

@@ -59,7 +59,7 @@ class Folder:
         if (given := _described(example.obs)) != notes["leaves"]:
             raise ValueError(f"obs: {self.path} holds {notes['leaves']}, got {given}. Use another path for those.")
         like = jax.eval_shape(buffer.init, example.replace(obs=NUMBER_SPEC, next_obs=NUMBER_SPEC))
-        state: BufferState = loading.load_opened(self.path / _STATE, self.manifest, like)
+        state: BufferState = loading.load_opened(self.path / _STATE, self.manifest, like, local=True)
         size = Size.of(state.steps)
         size = size._replace(spare=notes["rows"] - size.needed)
         observations = self._observations(example.obs, size, create=not newest_numbers(state.steps).any())
@@ -76,7 +76,7 @@ class Folder:
             "obs": file_format.encode_example(obs),
             "leaves": _described(obs),
         }
-        saving.save_with_notes(self.path / _STATE, state, {"key": key, "disk": disk})
+        saving.save_with_notes(self.path / _STATE, state, {"key": key, "disk": disk}, local=True)
 
     def _observations(self, obs: PyTree, size: Size, *, create: bool) -> Observations:
         observations = Observations(self.path, obs, size, create=create)

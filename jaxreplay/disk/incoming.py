@@ -11,7 +11,7 @@ from jaxreplay.base.sharding import gathered
 from jaxreplay.base.step import Transition, validate_steps
 from jaxreplay.base.types import ArrayLike, HostArray, PyTree, Shape
 from jaxreplay.base.validation import validate, validate_array, validate_mask
-from jaxreplay.disk.observations import NUMBER, Observations
+from jaxreplay.disk.observations import NUMBER, Observations, Size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +46,12 @@ class Incoming:
 
         return cls((small, mask, priorities), leaves("obs"), leaves("next_obs"), mask.reshape(grid))
 
-    def numbered(self, observations: Observations, newest: HostArray) -> "Numbered":
-        """`newest` has the number that each environment wrote last."""
+    def numbered(self, observations: Observations, size: Size, newest: HostArray) -> "Numbered":
+        """`size` is that of these steps' environments, and `newest` has the number that each of them wrote last."""
         fresh = observations.find_fresh(newest, self.obs, self.next_obs, self.mask)
         taken = self.mask.astype(int) + fresh
         so_far = taken.cumsum(0)
-        at_obs, at_next = (np.where(so_far > 0, observations.size.after(newest, so_far - n), newest) for n in (1, 0))
+        at_obs, at_next = (np.where(so_far > 0, size.after(newest, so_far - n), newest) for n in (1, 0))
         return Numbered(**vars(self), taken=taken, at_obs=at_obs, at_next=at_next)
 
 

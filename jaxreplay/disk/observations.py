@@ -1,7 +1,6 @@
 """Each environment's ring of observations on disk, and the numbers by which a buffer's state names them."""
 
 import contextlib
-import mmap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from jaxreplay.base.settings import compiled
 from jaxreplay.base.types import HostArray, PyTree
-from jaxreplay.disk.files import LeafFile, as_bytes
+from jaxreplay.disk.files import LeafFile, as_bytes, disk_use
 from jaxreplay.storage.observations import Frames
 from jaxreplay.storage.ring import Place
 from jaxreplay.storage.steps import Steps
@@ -32,6 +31,7 @@ class Size(NamedTuple):
     num_envs: int
     needed: int
     spare: int
+    first_env: int = 0  # in a size that is `only` for some environments
 
     @classmethod
     def of(cls, steps: Steps) -> "Size":
@@ -43,9 +43,14 @@ class Size(NamedTuple):
     def rows(self) -> int:
         return self.needed + self.spare
 
+    def only(self, envs: slice) -> "Size":
+        """The same for numbers of these environments alone."""
+        chosen = range(self.num_envs)[envs]
+        return self._replace(num_envs=len(chosen), first_env=chosen.start)
+
     def after(self, numbers: HostArray, count: HostArray) -> HostArray:
         """The numbers that come `count` rows after these, which are `[..., E]` and may be 0 for "none yet"."""
-        first = 1 + self.rows * np.arange(self.num_envs)
+        first = 1 + self.rows * (self.first_env + np.arange(self.num_envs))
         later: HostArray = first + (np.where(numbers > 0, numbers - first, -1) + count) % self.rows
         return later
 
@@ -74,7 +79,7 @@ class Observations:
     """
 
     def __init__(self, folder: Path, spec: PyTree, size: Size, *, create: bool) -> None:
-        self.spec, self.size = spec, size
+        self.spec, self.size, self._is_cold = spec, size, False
         leaves, self._structure = jax.tree.flatten(spec)
         self._files: list[LeafFile] = []
         with contextlib.ExitStack() as on_failure:
@@ -87,13 +92,21 @@ class Observations:
     def read(self, numbers: HostArray) -> PyTree:
         return jax.tree.unflatten(self._structure, [file.read(numbers) for file in self._files])
 
-    def request(self, numbers: HostArray) -> None:
-        """Has the disk fetch these rows side by side. A read alone would wait for one page after another."""
-        if hasattr(mmap, "MADV_WILLNEED"):
-            rows = np.unique(numbers).astype(int)
+    def read_each(self, arrays: list[HostArray]) -> list[PyTree]:
+        """Reads the observations of each array of numbers.
+
+        A read alone would wait for one page after another, so the disk is first asked for all rows side by side. With
+        the files in the page cache that would cost a fifth of a draw, so it is done only if the last call used a disk.
+        """
+        before = disk_use()
+        if self._is_cold:
+            rows = np.unique(np.concatenate([numbers.ravel() for numbers in arrays])).astype(int)
             for start, stop in _runs(rows):
                 for file in self._files:
                     file.request(int(rows[start]), stop - start)
+        read = [self.read(numbers) for numbers in arrays]
+        self._is_cold = disk_use() > before
+        return read
 
     def find_fresh(
         self, newest: HostArray, obs: list[HostArray], next_obs: list[HostArray], mask: HostArray

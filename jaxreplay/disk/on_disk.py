@@ -23,12 +23,15 @@ from jaxreplay.host.calls import Key
 from jaxreplay.host.core import Core, in_turn
 from jaxreplay.host.draw_methods import DrawMethods
 from jaxreplay.host.in_place_state import InPlaceState
+from jaxreplay.host.waiting import Closed
 from jaxreplay.host.write_methods import WriteMethods
 from jaxreplay.storage.bits import bits_spec, is_key
+from jaxreplay.writing import one_env
 
 BatchT = TypeVar("BatchT", bound=Batch, covariant=True, default=Batch[Transition])
 
 _FLAG = jax.ShapeDtypeStruct((), bool)
+_CLOSED = "is closed. Open it again with OnDisk(buffer, path)."
 _NEEDS_EXAMPLE = "holds containers of your own, which a file cannot rebuild. Call init(example) first."
 
 
@@ -124,13 +127,17 @@ class OnDisk(WriteMethods[BatchT], DrawMethods[BatchT]):
             self._saved = self._saved if newest is None else newest
 
     def close(self) -> None:
-        """Saves, and frees the folder for another process. It closes even if that save fails."""
+        """Saves, and frees the folder for another process. It closes even if that save fails.
+
+        Calls that wait raise `RuntimeError`, as does every later call, and the iterators of `batches` end.
+        """
         with self._lock:
+            super().close()
             try:
                 if self._refusal is None:
                     self.save()
             finally:
-                self._refusal = "is closed. Open it again with OnDisk(buffer, path)."
+                self._refusal = _CLOSED
                 self._folder.release()
 
     def __enter__(self) -> Self:
@@ -177,7 +184,7 @@ class OnDisk(WriteMethods[BatchT], DrawMethods[BatchT]):
         if self._process != os.getpid():
             raise RuntimeError("This OnDisk belongs to the process from which this one was forked. Use it there.")
         if self._refusal is not None:
-            raise ValueError(f"{self._folder.path} {self._refusal}")
+            raise (Closed if self._refusal is _CLOSED else ValueError)(f"{self._folder.path} {self._refusal}")
         return self._kept
 
     @_in_place.setter
@@ -191,26 +198,42 @@ class OnDisk(WriteMethods[BatchT], DrawMethods[BatchT]):
         return spec
 
     @in_turn
-    def _append(self, data: PyTree, mask: ArrayLike | None, priorities: ArrayLike | None, *, many: bool) -> None:
-        """Writes the observations before their numbers, so that the state never names a row that is not whole."""
-        buffer, is_first = self._buffer, self._in_place is None
+    def _append(
+        self,
+        data: PyTree,
+        mask: ArrayLike | None,
+        priorities: ArrayLike | None,
+        *,
+        many: bool,
+        env: int | None = None,
+        deadline: float | None = None,
+    ) -> None:
+        """Writes the observations before their numbers, so that the state never names a row that is not whole.
+
+        These buffers always have room, so it never waits.
+        """
+        buffer, envs, is_first = self._buffer, slice(None), self._in_place is None
+        if env is not None:
+            env = one_env.check_env(env, buffer._env_shape)
+            buffer, envs = one_env.without_envs(buffer), slice(env, env + 1)
         spec = step_spec(buffer._example_in(data, many=many)) if is_first else self._spec
         steps = Incoming.checked(data, mask, priorities, spec, buffer._env_shape, many)
         if is_first:
             self._create(spec)
-        observations, in_place = self._placement.observations, self._allocated()
+        observations, size = self._placement.observations, self._placement.observations.size.only(envs)
         if (newest := self._newest) is None:
-            newest = self._newest = np.array(newest_numbers(in_place.state().steps))
-        whole = steps.numbered(observations, newest)
-        if len(parts := whole.in_parts(observations.size.spare)) > 1:  # the buffer must refuse before any part is in
-            buffer._prepare_add(in_place.state(), *whole.arguments(), many=many)
+            newest = self._newest = np.array(newest_numbers(self._allocated().state().steps))
+        whole = steps.numbered(observations, size, newest[envs])
+        if len(parts := whole.in_parts(size.spare)) > 1:  # the buffer must refuse before any part is in
+            self._prepared(*whole.arguments(), many, env)
         for part in parts:
-            if np.any(observations.size.between(self._saved, newest) + part.taken.sum(0) > observations.size.spare):
+            if np.any(size.between(self._saved[envs], newest[envs]) + part.taken.sum(0) > size.spare):
                 self.save()
             part.write(observations)
-            self._newest = None
-            super()._append(*part.arguments(), many=many)
-            self._newest = newest = part.at_next[-1]
+            self._newest, newest = None, newest.copy()  # a save keeps the old array
+            super()._append(*part.arguments(), many=many, env=env)
+            newest[envs] = part.at_next[-1]
+            self._newest = newest
 
     def _create(self, spec: Transition) -> None:
         _check_kind(self._buffer)

@@ -23,6 +23,7 @@ from jaxreplay.buffers.stream import StreamBuffer
 from jaxreplay.buffers.trajectory import TrajectoryBuffer
 from jaxreplay.checkpoint import directory, file_format, loading, saving
 from jaxreplay.host import device_names
+from jaxreplay.host.calls import Key
 from jaxreplay.host.core import Core, in_turn
 from jaxreplay.host.draw_methods import DrawMethods
 from jaxreplay.host.write_methods import WriteMethods
@@ -124,23 +125,24 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
         Core.__init__(self, buffer, seed, device, batch_device)
         self._keep_ratio(samples_per_insert, tolerance)
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, local: bool = False) -> None:
         """Saves the state as `jaxreplay.save` does, and the key with it. Other threads' calls wait meanwhile.
 
         A signal handler may call it, also during another call or while JAX is tracing. A call that the signal
         interrupted is saved wholly or not at all. Inside a jitted function it saves once, while that is traced.
+
+        Under `jax.distributed`, pass `local=True` and a path of this process's own, here and to `load`.
 
         Raises:
             NotEnoughData: If nothing is allocated yet, as before the first `init`, `add` or `load`.
             RuntimeError: If a signal handler calls it during a `load` of the same path.
         """
         with self._lock:
-            key = {"data": self._key.data.tolist(), "impl": str(self._key.impl)}
-            notes = {"key": key} | ({"rows_owed": self._ratio.owed} if self._ratio else {})
-            saving.save_with_notes(path, self._allocated().state(), notes)
+            notes = {"key": self._key.as_json()} | ({"rows_owed": self._ratio.owed} if self._ratio else {})
+            saving.save_with_notes(path, self._allocated().state(), notes, local=local)
 
     @in_turn
-    def load(self, path: PathLike) -> None:
+    def load(self, path: PathLike, *, local: bool = False) -> None:
         """Continues from what `save` wrote, or from a bare state that `jaxreplay.save` wrote.
 
         Before anything is allocated, the file gives the data's structure if that is arrays in a
@@ -161,10 +163,9 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
                     like = jax.eval_shape(self._buffer.init, example)
                 else:
                     like = self._in_place.like if self._in_place.release_if_empty() else self._in_place.state()
-                in_place, key = self._taken_over(loading.load_opened(path, manifest, like)), self._key.typed()
-            if saved := manifest["notes"].get("key"):
-                key = jax.random.wrap_key_data(jnp.array(saved["data"], jnp.uint32), impl=saved["impl"])
-            self._go_on_with(in_place, key)
+                in_place = self._taken_over(loading.load_opened(path, manifest, like, local=local))
+            saved = manifest["notes"].get("key")
+            self._go_on_with(in_place, (Key.from_json(saved) if saved else self._key).typed())
             self._count_from(manifest["notes"].get("rows_owed"))
 
     def __repr__(self) -> str:

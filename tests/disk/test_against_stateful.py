@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import dataclasses
 import itertools
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ import numpy as np
 import pytest
 
 import jaxreplay as jxr
+from jaxreplay.disk import observations
+from jaxreplay.disk.files import LeafFile
 from jaxreplay.disk.folder import Folder
 from tests.disk import film
 
@@ -83,10 +86,10 @@ def test_the_same_calls_give_the_same_results(buffer, like, tmp_path, monkeypatc
     # The saves that it makes by itself would take most of the time. In their place, this notes what they would need.
     needed = []
 
-    def note_needed(_, state, observations, key):
+    def note_needed(_, state, files, key):
         tables = [ordered.table for ordered in state.steps.observations.data(state.steps.ring).values()]
         numbers = np.concatenate(jax.tree.leaves(tables))
-        needed[:] = numbers, observations.read(numbers), observations
+        needed[:] = numbers, files.read(numbers), files
 
     with monkeypatch.context() as patch:
         patch.setattr(Folder, "save", note_needed)
@@ -97,7 +100,12 @@ def test_the_same_calls_give_the_same_results(buffer, like, tmp_path, monkeypatc
             previous, mask = obs_at(data.next_obs), rng.random((length, *envs)) < [0.9, 0.5, 1][: sum(envs) or 1]
             given = data, mask.reshape(length, *envs), rng.random((length, *envs))
             data, mask, priorities = obs_at(given, 0)[0] if length == 1 else given
-            both("add" if length == 1 else "extend", data, mask=mask, priorities=priorities)
+            env = rng.integers(envs[0]) if envs and rng.random() < 0.3 else None
+            if env is not None:
+                data, mask, priorities = jax.tree.map(
+                    partial(np.take, indices=env, axis=int(length > 1)), (data, mask, priorities)
+                )
+            both("add" if length == 1 else "extend", data, mask=mask, priorities=priorities, env=env)
             if needed:
                 jax.tree.map(np.testing.assert_array_equal, needed[2].read(needed[0]), needed[1])
             if (chance := rng.random()) < 0.15:
@@ -110,7 +118,7 @@ def test_the_same_calls_give_the_same_results(buffer, like, tmp_path, monkeypatc
     assert seen >= {"add", "extend", "sample", "clear", "read"}
     disk.close()
     with jxr.OnDisk(buffer, tmp_path, seed=9) as disk:
-        for method, *arguments in ("sample", (2, 4)), ("history",), ("extend", data if length > 1 else given[0]):
+        for method, *arguments in ("sample", (2, 4)), ("history",), ("extend", given[0]):
             both(method, *arguments)
         both("get_all")
 
@@ -195,3 +203,32 @@ def test_threads_read_only_true_observations_while_rows_are_replaced(tmp_path):
             task.result()
         assert film.check_all(replay) == 150
         assert replay.max_priority() > 1
+
+
+@slow
+def test_a_draw_waits_for_steps_until_the_replay_is_closed(tmp_path):
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, jxr.OnDisk(film.buffer(), tmp_path) as replay:
+        with pytest.raises(TimeoutError):
+            replay.sample(4, timeout=0)
+        first = pool.submit(replay.sample, 4, timeout=np.inf)
+        replay.extend(film.steps(0, 10))
+        assert len(film.check(first.result())) == 4
+        replay.clear()
+        second, batches = pool.submit(replay.sample, 4, timeout=np.inf), replay.batches(4)
+    with pytest.raises(RuntimeError, match="closed"):
+        second.result()
+    assert list(batches) == []
+
+
+def test_rows_are_requested_ahead_only_after_a_draw_that_used_the_disk(tmp_path, monkeypatch):
+    requested, counts = [], []
+    monkeypatch.setattr(LeafFile, "request", lambda _, first, count: requested.extend(range(first, first + count)))
+    monkeypatch.setattr(observations, "disk_use", iter([0, 5, 5, 5, 5, 5]).__next__)
+    files = observations.Observations(
+        tmp_path, jax.ShapeDtypeStruct((3,), np.uint8), observations.Size(1, 8, 2), create=True
+    )
+    for _ in range(3):
+        files.read_each([np.array([2, 3, 7]), np.array([[3, 4]])])
+        counts.append(len(requested))
+    files.close()
+    assert (counts, requested) == ([0, 4, 4], [2, 3, 4, 7])

@@ -67,7 +67,7 @@ def test_a_folder_is_open_once_at_a_time(saved):
         lambda: replay.sample(2),
         lambda: replay.extend(film.steps(0, 1)),
     ):
-        with pytest.raises((ValueError, RuntimeError), match="closed"):
+        with pytest.raises(RuntimeError, match="closed"):
             call()
 
 
