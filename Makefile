@@ -81,7 +81,8 @@ test-newest: $(UV)
 # Minari needs NumPy 2, so this one leaves it out too.
 test-oldest: $(UV)
 	$(UV) venv -q --allow-existing --python $(BIN)/python .venv-oldest
-	$(UV) pip install -q --python .venv-oldest -e '.[gymnasium,plot,h5py,progress]' pytest pytest-xdist scipy rlax ale-py $(FLOORS)
+	$(UV) pip install -q --python .venv-oldest -e '.[gymnasium,plot,h5py,lerobot,progress]' pytest pytest-xdist scipy rlax ale-py \
+		av==15.1.0 pyarrow==15.0.0 $(FLOORS)
 	.venv-oldest/bin/python $(PYTEST) -m 'not slow' --ignore tests/datasets/test_minari.py $(ARGS)
 
 # The environment libraries take minutes to compile, which is why CI leaves them out. They need JAX's default
@@ -102,7 +103,7 @@ test-robots: $(UV)
 	$(UV) pip install -q --python .venv-robots-v2 --no-deps lerobot==0.3.3
 	$(UV) venv -q --allow-existing --python '$(NEWEST_PYTHON)' .venv-robots
 	$(UV) pip install -q --python .venv-robots -e '.[h5py,lerobot,progress]' 'lerobot[dataset]>=0.7.1' flashbax pytest \
-		imageio matplotlib psutil six
+		imageio matplotlib psutil six zarr
 	$(UV) pip install -q --python .venv-robots --no-deps robomimic==0.3.0
 	rm -rf build/robots
 	.venv-robots-v2/bin/python $(WRITE_ROBOT_FILES) lerobot_v2
@@ -111,7 +112,7 @@ test-robots: $(UV)
 
 # `make test` runs the same tests on this copy of those datasets.
 robot-fixtures: test-robots
-	cd build/robots && $(CURDIR)/$(BIN)/python -m zipfile -c $(CURDIR)/tests/data/robots.zip *
+	.venv-robots/bin/python -m zipfile -c tests/data/robots.zip build/robots/*
 
 # These two compile for an H100 and run nothing, so they need no GPU. They install 4.5 GB, so CI leaves them out.
 test-gpu: gpu-compiler

@@ -160,7 +160,7 @@ def _existing(file: Path) -> Path:
 
 def _action_names(file: Path, features: dict[str, Any]) -> list[str]:
     """The one column of the actions, or else the columns of their parts, such as `action.gripper`."""
-    whole: list[str] = [name for name in ("action", "actions") if name in features][:1]
+    whole = sorted(features.keys() & {"action", "actions"})[:1]
     if not (names := whole or [name for name in features if name.startswith(("action.", "actions."))]):
         raise ValueError(f"{file}: expected a feature named action, got only {sorted(features)}.")
     return names

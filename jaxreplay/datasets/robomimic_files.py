@@ -22,6 +22,7 @@ class RobomimicFile:
         self, path: PathLike, keys: Sequence[str] | None, split: str | None, episodes: Iterable[int] | None
     ) -> None:
         self.path, self._h5py = local_file(path), require("h5py", extra="h5py")
+        self._unwritten, self._counted = 0, set[str]()  # bytes that the file declares and lacks, and in which arrays
         with self._opened() as file:
             self._demos = self._demos_of(file, split)
             lengths = {number: self._length(file, demo) for number, demo in enumerate(self._demos)}
@@ -89,7 +90,9 @@ class RobomimicFile:
             raise ValueError(f"{name} is missing.")
         if parts is not None:
             return {part: self._arrays(name, node, part) for part in parts}
-        check_written(name, in_hdf5(name, group, key), 0)
+        if (declared := in_hdf5(name, group, key)).unwritten and name not in self._counted:
+            self._unwritten = check_written(name, declared, self._unwritten)
+            self._counted.add(name)
         return node
 
     def _read(self, file: Any, demo: str) -> Transition:

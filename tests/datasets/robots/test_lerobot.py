@@ -34,10 +34,11 @@ def edit_table(file, **columns):
     pq.write_table(table, file)
 
 
-def write_video(file, frames, codec="libx264", **options):
+def write_video(file, frames, **options):
     with av.open(str(file), "w") as container:
-        stream = container.add_stream(codec, 30, options)
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "yuv420p"
+        stream = container.add_stream("libx264", 30, options)
+        encoder = stream.codec_context
+        encoder.height, encoder.width, encoder.pix_fmt = *frames.shape[1:3], "yuv420p"
         for frame in [*(av.VideoFrame.from_ndarray(frame, "rgb24") for frame in frames), None]:
             container.mux(stream.encode(frame))
 

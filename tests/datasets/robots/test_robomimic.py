@@ -93,8 +93,9 @@ def test_a_bad_array_is_named(key, value, message, copy_of):
 
 def test_rows_that_were_declared_and_never_written_are_refused(tmp_path):
     with h5py.File(path := tmp_path / "empty.hdf5", "w") as file:
-        file.create_dataset("data/demo_0/actions", (10**12, 7), "f4", chunks=True)
-    with pytest.raises(ValueError, match="never written"):
+        for number in range(3):
+            file.create_dataset(f"data/demo_{number}/actions", (10**6, 7), "f4", chunks=True)
+    with pytest.raises(ValueError, match=r"demo_2/actions: .*never written, nor were 56,000,000"):
         load_robomimic(path)
 
 
