@@ -68,7 +68,7 @@ from jaxreplay.transforms.traces import EligibilityTrace
 from jaxreplay.transforms.two_hot import TwoHot
 from jaxreplay.transforms.variance import VarianceParameter, VarianceParameterState
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 released.install()
 
