@@ -300,7 +300,7 @@ def test_ctrl_c_ends_a_wait_in_which_a_handler_can_save(name, monkeypatch):
         asleep(replay, 1), time.sleep(0.05)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    monkeypatch.setattr(saving, "save_with_notes", lambda _, state, __: saved.append(state.count_items()))
+    monkeypatch.setattr(saving, "save_with_notes", lambda _, state, __, local: saved.append(state.count_items()))
     before()
     size, previous = len(replay), signal.signal(signal.SIGINT, handler)
     try:
