@@ -48,22 +48,20 @@ class State(flax.struct.PyTreeNode):
 
 
 class DQN:
-    axis_name = None  # of the devices, in distributed_dqn.py
-
-    def __init__(self, env_name, iterations):
-        task = TASKS[env_name]
-        self.envs = GymnaxEnv(*gymnax.make(env_name), num_envs=NUM_ENVS)
+    def __init__(self, env_name, iterations, num_envs=NUM_ENVS, batch_size=BATCH_SIZE):
+        task, self.batch_size = TASKS[env_name], batch_size
+        self.envs = GymnaxEnv(*gymnax.make(env_name), num_envs=num_envs)
         self.buffer = jxr.TransitionBuffer(
-            NUM_ENVS * 4096,
+            num_envs * 4096,
             n_step=3,
             gamma=0.99,
-            num_envs=NUM_ENVS,
+            num_envs=num_envs,
             frame_stack=task["frame_stack"],
             compact=task["compact"],
             sampler=jxr.Prioritized(alpha=0.6, epsilon=1e-3),
             min_size=1000,
         )
-        self.stack, self.tracker = jxr.FrameStack(task["frame_stack"]), jxr.EpisodeTracker(num_envs=NUM_ENVS)
+        self.stack, self.tracker = jxr.FrameStack(task["frame_stack"]), jxr.EpisodeTracker(num_envs=num_envs)
         self.network = QNetwork(task["width"], self.envs.env.num_actions)
         self.epsilon = jxr.LinearParameter(1.0, 0.05, max(iterations // 5, 1)).schedule
         self.beta = jxr.LinearParameter(0.4, 1.0, iterations).schedule
@@ -99,7 +97,7 @@ class DQN:
         env, step = self.envs.step(state.env, env_key, action)
 
         replay = self.buffer.add(state.replay, step)
-        batch = self.buffer.sample(replay, sample_key, BATCH_SIZE, beta=self.beta(i), axis_name=self.axis_name)
+        batch = self.buffer.sample(replay, sample_key, self.batch_size, beta=self.beta(i))
         grads, td_errors = jax.grad(self.loss, has_aux=True)(state.learner.params, state.target_params, batch)
         replay = self.buffer.update_priorities(replay, batch.ids, td_errors)
 

@@ -154,9 +154,20 @@ class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma", "horizon"
         fn: Callable[..., Transition],
         goals: PyTree,
         where: ArrayLike | None,
-        placed: Callable[[PyTree], PyTree] = gathered,
     ) -> TransitionBatch:
-        """`read` gives the `_windows` of ids, and `placed` moves rows to the devices on which it gives them."""
+        """`read` gives the `_windows` of ids."""
+        return self._relabelled(*self._changed(read, batch, fn, goals, where, gathered))
+
+    def _changed(
+        self,
+        read: Callable[[jax.Array], tuple[Transition, jax.Array]],
+        batch: TransitionBatch,
+        fn: Callable[..., Transition],
+        goals: PyTree,
+        where: ArrayLike | None,
+        placed: Callable[[PyTree], PyTree],
+    ) -> tuple[PyTree, ...]:
+        """The arguments of `_relabelled`. `placed` moves rows to the devices on which `read` gives them."""
         if not isinstance(batch, TransitionBatch) or batch.ids.shape != batch.valid.shape:
             raise TypeError(f"batch: expected a TransitionBatch of this buffer, not of a Mixture, got {batch!r}.")
         if not callable(fn):
@@ -166,7 +177,7 @@ class TransitionBuffer(StreamBuffer[TransitionBatch], leaves=("gamma", "horizon"
         stored, lengths = read(validate_ids(batch.ids))
         if where is not None:
             relabelling.check_unchanged(batch.data, stored, lengths.ndim)
-        return self._relabelled(batch, stored, relabelling.changed(fn, stored, goals), lengths, chosen)
+        return batch, stored, relabelling.changed(fn, stored, goals), lengths, chosen
 
     @compiled
     def _windows(self, state: BufferState, ids: jax.Array) -> tuple[Transition, jax.Array]:

@@ -85,15 +85,16 @@ def check_and_read(path: PathLike, manifest: Json, like: Like, read: Callable[[P
 class WantedState:
     """One buffer's state in `like`. It says on which devices to load the saved arrays that make up that state."""
 
-    def __init__(self, path: str, like: State) -> None:
+    def __init__(self, path: str, like: State, saved_shards: int | None = None) -> None:
         self.path, self.like, self.batch_axes = path, like, batch_axes_of(f"like{path}", like)
+        self.saved_shards, self.regroups = saved_shards, saved_shards != like.shards
         self.stacked: State = jax.tree.map(self.batch_axes.stack_like, like)
         self.sharding = state_as_arrays.sharding_for(self.stacked)
         self.columns = {path + name: leaf for name, leaf in state_as_arrays.arrays_of_columns(self.stacked).items()}
 
     def target(self, name: str, plan: Json) -> PyTree:
         """An abstract array, or a NumPy one, that tells `orbax_io.read` where to put one of this state's arrays."""
-        if in_host_memory(self.columns.get(name)):
+        if self.regroups or in_host_memory(self.columns.get(name)):
             return np.zeros((), plan["dtype"])
         return jax.ShapeDtypeStruct(plan["shape"], plan["dtype"], sharding=self.sharding)
 
@@ -101,6 +102,11 @@ class WantedState:
         """Takes this state's arrays out of `loaded`, and names them without the state's path."""
         names = [name for name in loaded if owners.get(name) == self.path]
         return {name.removeprefix(self.path): loaded.pop(name) for name in names}
+
+    def builder(self, records: Parts) -> Builder:
+        if self.regroups:
+            return regrouping(self.stacked, records, self.saved_shards, self.sharding)
+        return Builder(self.stacked, records)
 
     def placed(self, stacked: State) -> State:
         """The loaded state with its batch axes, and on its devices, as in `like`."""
@@ -119,29 +125,19 @@ def read_leaves(folder: Path, manifest: Json, targets: Parts) -> Parts:
 
 def _read_parts(folder: Path, manifest: Json, like: Parts) -> Parts:
     owners, plans = file_format.owners(manifest), file_format.plans(manifest)
-    states = {path: WantedState(path, like[path]) for path in manifest["states"]}
-    regroupings = {}
+    states = {path: WantedState(path, like[path], saved.get("shards")) for path, saved in manifest["states"].items()}
     for path, state in states.items():
-        shards = manifest["states"][path].get("shards")
-        matching.check_batch(path, manifest["leaves"], state.stacked, shards)
-        if shards != state.stacked.shards:
-            regroupings[path] = regrouping(shards, state.stacked, state.sharding)
+        matching.check_batch(path, manifest["leaves"], state.stacked, state.saved_shards)
     columns = {name: plans[name] for state in states.values() for name in state.columns}
 
     # First come the ordinary leaves and the states' records, since the records say where each row of data belongs.
     records = {name: states[path].target(name, plans[name]) for name, path in owners.items() if name not in columns}
-    on_host = {name: np.zeros(()) for name in records if owners[name] in regroupings}
-    loaded, builders = read_leaves(folder, manifest, like | records | on_host), {}
-    for path, state in states.items():
-        own = state.pop_arrays(loaded, owners)
-        builders[path] = Builder(state.stacked, regroupings[path].records(own) if path in regroupings else own)
+    loaded = read_leaves(folder, manifest, like | records)
+    builders = {path: state.builder(state.pop_arrays(loaded, owners)) for path, state in states.items()}
 
     # Then the user's data is written into the new stores, a span of rows at a time.
-    shardings = {name: None if owners[name] in regroupings else states[owners[name]].sharding for name in columns}
+    shardings = {name: None if states[owners[name]].regroups else states[owners[name]].sharding for name in columns}
     for name, start, rows in orbax_io.read_pieces(columns, shardings, folder):
-        if (path := owners[name]) in regroupings:
-            start, rows = regroupings[path].span(name, start, rows)
-        if rows.size:
-            builders[path].write(name.removeprefix(path), start, rows)
+        builders[owners[name]].write(name.removeprefix(owners[name]), start, rows)
         del rows  # before the next part is read
     return loaded | {path: states[path].placed(builder.finish()) for path, builder in builders.items()}

@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jaxreplay.base.types import HostArray, PyTree
-from jaxreplay.checkpoint.state_as_arrays import record_shapes
+from jaxreplay.checkpoint.state_as_arrays import Builder, record_shapes
 from jaxreplay.states.buffer_states import State
 from jaxreplay.storage.bits import from_bits, is_key, to_bits
 from jaxreplay.storage.entries import Entries
@@ -19,17 +19,26 @@ from jaxreplay.storage.entries import Entries
 Arrays = dict[str, HostArray]
 
 
-class Regrouping(abc.ABC):
-    """Takes a state's `records`, and then the spans of each column in order."""
+class _Regrouping(Builder, abc.ABC):
+    """It takes saved arrays in NumPy, and the spans of each column in their order."""
 
-    def __init__(self, saved_shards: int | None, like: State, sharding: Sharding | None) -> None:
+    def __init__(
+        self, like: State, records: dict[str, PyTree], saved_shards: int | None, sharding: Sharding | None
+    ) -> None:
         self._saved_shards, self._like, self._sharding = saved_shards, like, sharding
         self.shards, self.shapes = like.shards or 1, record_shapes(like)
+        keys = {name: record for name, record in records.items() if is_key(record.dtype)}
+        records = records | {name: np.asarray(to_bits(key)) for name, key in keys.items()}
+        new = self._all_records({name: self._stacked(record) for name, record in records.items()})
+        placed = {name: self._placed(record) for name, record in new.items()}
+        super().__init__(like, placed | {name: from_bits(placed[name], key.dtype) for name, key in keys.items()})
 
-    def records(self, loaded: dict[str, PyTree]) -> dict[str, PyTree]:
-        keys = {name: record for name, record in loaded.items() if is_key(record.dtype)}
-        loaded = loaded | {name: np.asarray(to_bits(key)) for name, key in keys.items()}
-        saved = {name: self._stacked(record) for name, record in loaded.items()}
+    def write(self, name: str, start: int, rows: HostArray) -> None:
+        start, rows = self._moved_span(name, start, self._stacked(rows))
+        if rows.size:
+            super().write(name, start, self._placed(rows))
+
+    def _all_records(self, saved: Arrays) -> Arrays:
         new = self._moved_records(saved)
         for name, record in saved.items():
             shape = self.shards, *self.shapes[name]
@@ -40,13 +49,7 @@ class Regrouping(abc.ABC):
                 new[name][0] = min(record.sum(dtype=np.int64), np.iinfo(record.dtype).max)
             elif name not in new:  # all shards have the same
                 new[name] = np.broadcast_to(record[0], shape)
-        placed = {name: self._placed(record) for name, record in new.items()}
-        return placed | {name: from_bits(placed[name], key.dtype) for name, key in keys.items()}
-
-    def span(self, name: str, start: int, rows: HostArray) -> tuple[int, PyTree]:
-        """Where a saved span of a column now starts, and its rows, which may be none."""
-        start, rows = self._moved_span(name, start, self._stacked(rows))
-        return start, self._placed(rows)
+        return new
 
     @abc.abstractmethod
     def _moved_records(self, saved: Arrays) -> Arrays:
@@ -66,7 +69,7 @@ class Regrouping(abc.ABC):
         return jax.make_array_from_callback(array.shape, self._sharding, lambda index: array[index])
 
 
-class _ByEnvironment(Regrouping):
+class _ByEnvironment(_Regrouping):
     """Each environment keeps its rows, so only the axis of environments changes its size."""
 
     def _moved_records(self, saved: Arrays) -> Arrays:
@@ -80,7 +83,7 @@ class _ByEnvironment(Regrouping):
         return np.stack(np.split(np.concatenate(list(array), axis), self.shards, axis))
 
 
-class _InTurn(Regrouping):
+class _InTurn(_Regrouping):
     """Entries go to one shard after another, the oldest first, so that the newest ends the last shard's ring."""
 
     def _moved_records(self, saved: Arrays) -> Arrays:
@@ -104,5 +107,6 @@ class _InTurn(Regrouping):
         return row, entries[: n * self.shards].reshape(n, self.shards, *rows.shape[2:]).swapaxes(0, 1)
 
 
-def regrouping(saved_shards: int | None, like: State, sharding: Sharding | None) -> Regrouping:
-    return (_InTurn if isinstance(like.store, Entries) else _ByEnvironment)(saved_shards, like, sharding)
+def regrouping(like: State, records: dict[str, PyTree], saved_shards: int | None, sharding: Sharding | None) -> Builder:
+    """A `Builder` for a state that was saved with other shards than `like` has."""
+    return (_InTurn if isinstance(like.store, Entries) else _ByEnvironment)(like, records, saved_shards, sharding)

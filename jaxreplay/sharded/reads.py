@@ -84,7 +84,7 @@ class ShardedReads(ShardedCore[BatchT]):
             return self._spread.split(rows, self._axis_of(batch.ids))
 
         windows = functools.partial(self._windows, sharded)
-        changed: TransitionBatch = buffer._relabel(windows, batch, fn, goals, where, like_ids)
+        changed: TransitionBatch = self._relabelled(*buffer._changed(windows, batch, fn, goals, where, like_ids))
         return changed
 
     def _require(self, method: str) -> Any:
@@ -115,6 +115,12 @@ class ShardedReads(ShardedCore[BatchT]):
     @compiled
     def _windows(self, state: ShardedState, ids: jax.Array) -> Any:
         return self._around(state, lambda part, state, ids: part._windows(state, ids), ids)
+
+    @compiled
+    def _relabelled(self, batch: TransitionBatch, *rows: PyTree) -> Any:
+        axis = self._axis_of(batch.ids)
+        arguments = (self.buffer, None), ((batch, *rows), axis)
+        return self._spread.run(lambda buffer, rows: buffer._relabelled(*rows), arguments, axis)
 
     @compiled
     def _goals(

@@ -96,7 +96,7 @@ def test_other_environments_take_whole_episodes():
 @pytest.mark.parametrize("how", ["convert", "load"])
 def test_keys_and_narrow_floats_move_too(how, tmp_path):
     buffer = jxr.TransitionBuffer(16, num_envs=4, compact=True)
-    obs = jax.random.split(jax.random.key(0), 4), np.arange(4).astype(jax.numpy.bfloat16)
+    obs = jax.random.split(jax.random.key(0), 4), jax.numpy.arange(4, dtype="bfloat16")
     step = jxr.Transition(obs, np.arange(4), np.ones(4), obs, terminated=np.zeros(4, bool), truncated=None)
     source, target, example = on(buffer, 4, EXPLICIT), on(buffer, 2), jax.tree.map(lambda leaf: leaf[0], step)
     state = moved(how, source.add(source.init(example), step), source, target, tmp_path, example)

@@ -247,10 +247,10 @@ def test_what_a_concrete_state_shows_is_refused():
     for _ in range(5):
         state = buffer.add(state, STEP, mask=np.arange(E) == 5)
     buffer.add(state, STEP, mask=np.arange(E) != 5)
-    with pytest.raises(ValueError, match="^max_length"):
+    with pytest.raises(ValueError, match=r"^max_length"):
         buffer.add(state, STEP)
-    with pytest.raises(ValueError, match="^alpha"):
+    with pytest.raises(ValueError, match=r"^alpha"):
         jxr.Sharded(dataclasses.replace(buffer.buffer, sampler=jxr.Prioritized()), mesh_of()).size(state)
     trajectories = jxr.Sharded(BUFFERS["trajectory"], mesh_of())
-    with pytest.raises(TypeError, match="^done: it is required"):
+    with pytest.raises(TypeError, match=r"^done: it is required"):
         trajectories.add(trajectories.init(EXAMPLE), STEP)
