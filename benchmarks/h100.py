@@ -14,19 +14,20 @@ LAUNCH_NOTHING = {"parameter", "constant", "tuple", "get-tuple-element", "bitcas
 
 
 @functools.cache
-def _sharding() -> NamedSharding:
-    """On that card, whose description is embedded in JAX's plugin."""
+def mesh_of_h100s(count: int) -> Mesh:
+    """Of so many cards in one machine. Their description is embedded in JAX's plugin."""
     jax.devices()  # registers the plugin
     with (Path(plugin.__file__).parent / "xla_cuda_plugin.so").open("rb") as file:
         library = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     card = re.search(rb'gpu_device_info \{[^\0]*"NVIDIA H100 80GB HBM3"[^\0]*', library)[0].decode()
-    devices = topologies.get_topology_desc("h100", "cuda", target_config=card, topology="1x1x1").devices
-    return NamedSharding(Mesh(devices, "device"), PartitionSpec())
+    devices = topologies.get_topology_desc("h100", "cuda", target_config=card, topology=f"1x1x{count}").devices
+    return Mesh(devices, "devices")
 
 
 def on_h100(tree):
     """Abstract arguments on that card."""
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=_sharding()), tree)
+    sharding = NamedSharding(mesh_of_h100s(1), PartitionSpec())
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
 
 
 def count_kernels(program: str) -> int:

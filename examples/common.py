@@ -29,7 +29,7 @@ def positive(text):
     return int(text)
 
 
-def train(init, step, score, args, *shared, batched=False):
+def train(init, step, score, args, *shared):
     """Runs `args.iterations` steps of `args.seeds` agents in one compiled loop.
 
     Args:
@@ -38,15 +38,13 @@ def train(init, step, score, args, *shared, batched=False):
         score: `state -> scalar`, the agent's recent return.
         args: The parsed arguments.
         shared: Pytrees that all agents read, such as a dataset. Closed over, they would be compiled into the program.
-        batched: The three functions already take and return a leading axis of seeds, in all but the iteration.
 
     Returns:
         The final states, the iteration of each point of the curve, and the scores `[points, seeds]`.
     """
     bounds = np.linspace(0, args.iterations, min(POINTS, args.iterations) + 1).astype(np.int32)
     keys = jax.vmap(jax.random.key)(args.seed + jnp.arange(args.seeds))
-    if not batched:
-        init, step, score = jax.vmap(init), jax.vmap(step, (0, 0, None, *[None] * len(shared))), jax.vmap(score)
+    init, step, score = jax.vmap(init), jax.vmap(step, (0, 0, None, *[None] * len(shared))), jax.vmap(score)
 
     def report(done, scores):
         bar.set_postfix_str(f"return {np.mean(scores):.4g}", refresh=False)

@@ -1,6 +1,8 @@
 """Buffers, steps and meshes for the tests of `Sharded`, and the checks that hold on one process or several."""
 
+import collections
 import contextlib
+import dataclasses
 import math
 import re
 from unittest import mock
@@ -9,7 +11,7 @@ import jax
 import numpy as np
 from jax._src import compiler
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxreplay as jxr
 from tests.buffers.stream_run import done_of
@@ -126,18 +128,47 @@ def collectives(program):
     """Each operation between devices in a compiled program, and how many elements it yields on one."""
     pattern = r"= (.*?) (all-[a-z-]+|collective-[a-z-]+|reduce-scatter|ragged-all-to-all|send|recv)\("
     return [
-        (name, sum(math.prod(map(int, re.findall(r"\d+", dims))) for dims in re.findall(r"\[(.*?)\]", types)))
+        (
+            name.removesuffix("-done"),
+            sum(math.prod(map(int, re.findall(r"\d+", dims))) for dims in re.findall(r"\[(.*?)\]", types)),
+        )
         for types, name in re.findall(pattern, program.as_text())
-        if not name.endswith("-done")
+        if not name.endswith("-start")
     ]
 
 
-def learn(buffer, state, step, key, batch_size=32):
-    """A training step, the same for any buffer."""
-    state = buffer.add(state, step, **done_of(getattr(buffer, "buffer", buffer), step))
-    batch = buffer.sample(state, key, batch_size)
-    errors = batch.weights * batch.data.reward.reshape(batch_size, -1).sum(1)
-    return buffer.update_priorities(state, batch.ids, errors), batch
+def check_step(buffer, mesh, seeds=(), capacity=2**23, rows=32):
+    """A training step is in place, and exchanges only a few scalars and its batch's ids and priorities."""
+    sharded, obs = jxr.Sharded(dataclasses.replace(buffer, capacity=capacity), mesh), np.zeros(100, np.float32)
+    example = jax.eval_shape(lambda: EXAMPLE.replace(obs=obs, next_obs=obs))
+
+    def run(state, step, key):
+        def learn(state, key):
+            state = sharded.add(state, step, **done_of(buffer, step))
+            batch = sharded.sample(state, key, rows)
+            errors = batch.weights * batch.data.reward.reshape(rows, -1).sum(1)
+            return sharded.update_priorities(state, batch.ids, errors), batch
+
+        return jax.lax.scan(learn, state, jax.random.split(key, 2))
+
+    def placed(tree, leading, spec):
+        sharding = NamedSharding(mesh, PartitionSpec(*[None] * len(seeds), *spec))
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(seeds + leading + x.shape, x.dtype, sharding=sharding), tree)
+
+    state, run = jax.eval_shape(sharded.init, example), jax.vmap(run) if seeds else run
+    arguments = placed(state, (), ["devices"]), placed(example, (E,), ["devices"]), placed(KEY, (), [])
+    program, exchanged = jax.jit(run, donate_argnums=0).lower(*arguments).compile(), collections.Counter()
+    memory, share = (
+        program.memory_analysis(),
+        sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state)) / mesh.size,
+    )
+    assert memory.alias_size_in_bytes >= share * math.prod(seeds)
+    assert memory.temp_size_in_bytes < capacity / mesh.size * 2  # half a table of scalars
+    for kind, elements in collectives(program):
+        exchanged[kind] += elements / math.prod(seeds)
+    assert 2 <= exchanged.pop("all-reduce") <= 4
+    assert exchanged == ({} if buffer.sampler == jxr.Uniform() else {"all-gather": 2 * rows})
+    return program
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxreplay as jxr
@@ -20,10 +20,9 @@ from tests.sharded.support import (
     E,
     check_against_one_buffer,
     check_same_items,
-    collectives,
+    check_step,
     content,
     fed,
-    learn,
     mesh_of,
 )
 
@@ -151,24 +150,7 @@ def test_a_slot_gets_no_id_again_for_2_to_the_30_steps_of_all_devices(rows, shar
     ),
 )
 def test_a_step_is_in_place_and_exchanges_only_scalars_ids_and_priorities(name, axis_type, seeds):
-    mesh, obs = mesh_of(4, axis_type), jax.ShapeDtypeStruct((100,), np.float32)
-    buffer = jxr.Sharded(dataclasses.replace(BUFFERS[name], capacity=2**21), mesh)
-    example = jax.eval_shape(lambda x: x, EXAMPLE.replace(obs=obs, next_obs=obs))
-
-    def run(state, step, key):
-        return jax.lax.scan(lambda state, key: learn(buffer, state, step, key), state, jax.random.split(key, 2))
-
-    def placed(tree, leading, spec):
-        sharding = NamedSharding(mesh, P(*[None] * len(seeds), *spec))
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(seeds + leading + x.shape, x.dtype, sharding=sharding), tree)
-
-    state, run = jax.eval_shape(buffer.init, example), jax.vmap(run) if seeds else run
-    arguments = placed(state, (), ["devices"]), placed(example, (E,), ["devices"]), placed(KEY, (), [])
-    jxr.check_in_place(run, *arguments)
-    exchanged = collectives(jax.jit(run, donate_argnums=0).lower(*arguments).compile())
-    by_kind = {kind: sum(n for each, n in exchanged if each == kind) / np.prod(seeds) for kind, _ in exchanged}
-    assert 2 <= by_kind.pop("all-reduce") <= 4
-    assert by_kind == ({} if name == "uniform" else {"all-gather": 2 * 32})
+    check_step(BUFFERS[name], mesh_of(4, axis_type), seeds)
 
 
 def test_check_in_place_sees_a_copy_of_an_abstract_state():
