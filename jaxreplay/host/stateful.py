@@ -23,6 +23,7 @@ from jaxreplay.buffers.stream import StreamBuffer
 from jaxreplay.buffers.trajectory import TrajectoryBuffer
 from jaxreplay.checkpoint import directory, file_format, loading, saving
 from jaxreplay.host import device_names
+from jaxreplay.host.calls import Key
 from jaxreplay.host.core import Core, in_turn
 from jaxreplay.host.draw_methods import DrawMethods
 from jaxreplay.host.write_methods import WriteMethods
@@ -33,7 +34,7 @@ StreamBatch = TypeVar("StreamBatch", bound=Batch)
 
 AnyKind = Buffer | RolloutBuffer | Queue | Reservoir | RankedBuffer
 
-_REMADE = "_lock", "_placement", "_routers", "_in_place", "_settings"  # a copy makes its own
+_REMADE = "_lock", "_placement", "_routers", "_in_place", "_settings", "_waiting", "_ratio"  # a copy makes its own
 _DEVICES = "_device", "_batch_device"
 
 
@@ -63,6 +64,11 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
         device: Where the state lives, as a device or a sharding that replicates. None means JAX's default device.
         batch_device: Where batches go, as a device or a sharding for their leading axes. If None they stay beside the
             state, except that from a CPU they go to JAX's default device if that is an accelerator.
+        samples_per_insert: How many rows are to be drawn for each step that is added, from the moment that the buffer
+            can first sample. A call of the side that is ahead waits for another thread's. Masked steps do not count.
+            The count starts anew after `clear`, `init` or an assignment of `state`, and is kept by `save` and copies.
+        tolerance: By how many rows the draws may be ahead or behind. It is required with `samples_per_insert`. Once the
+            count has started, a call that is worth more rows than this raises `ValueError`.
 
     Examples:
         >>> import numpy as np, jaxreplay as jxr
@@ -81,6 +87,8 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
         seed: int = 0,
         device: Any = None,
         batch_device: Any = None,
+        samples_per_insert: float | None = None,
+        tolerance: float | None = None,
     ) -> None: ...
     @overload
     def __init__(
@@ -90,28 +98,51 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
         seed: int = 0,
         device: Any = None,
         batch_device: Any = None,
+        samples_per_insert: float | None = None,
+        tolerance: float | None = None,
     ) -> None: ...
     @overload
-    def __init__(self, buffer: AnyKind, *, seed: int = 0, device: Any = None, batch_device: Any = None) -> None: ...
-    def __init__(self, buffer: AnyKind, *, seed: int = 0, device: Any = None, batch_device: Any = None) -> None:
+    def __init__(
+        self,
+        buffer: AnyKind,
+        *,
+        seed: int = 0,
+        device: Any = None,
+        batch_device: Any = None,
+        samples_per_insert: float | None = None,
+        tolerance: float | None = None,
+    ) -> None: ...
+    def __init__(
+        self,
+        buffer: AnyKind,
+        *,
+        seed: int = 0,
+        device: Any = None,
+        batch_device: Any = None,
+        samples_per_insert: float | None = None,
+        tolerance: float | None = None,
+    ) -> None:
         Core.__init__(self, buffer, seed, device, batch_device)
+        self._keep_ratio(samples_per_insert, tolerance)
 
-    def save(self, path: PathLike) -> None:
+    def save(self, path: PathLike, *, local: bool = False) -> None:
         """Saves the state as `jaxreplay.save` does, and the key with it. Other threads' calls wait meanwhile.
 
         A signal handler may call it, also during another call or while JAX is tracing. A call that the signal
         interrupted is saved wholly or not at all. Inside a jitted function it saves once, while that is traced.
+
+        Under `jax.distributed`, pass `local=True` and a path of this process's own, here and to `load`.
 
         Raises:
             NotEnoughData: If nothing is allocated yet, as before the first `init`, `add` or `load`.
             RuntimeError: If a signal handler calls it during a `load` of the same path.
         """
         with self._lock:
-            key = {"data": self._key.data.tolist(), "impl": str(self._key.impl)}
-            saving.save_with_notes(path, self._allocated().state(), {"key": key})
+            notes = {"key": self._key.as_json()} | ({"rows_owed": self._ratio.owed} if self._ratio else {})
+            saving.save_with_notes(path, self._allocated().state(), notes, local=local)
 
     @in_turn
-    def load(self, path: PathLike) -> None:
+    def load(self, path: PathLike, *, local: bool = False) -> None:
         """Continues from what `save` wrote, or from a bare state that `jaxreplay.save` wrote.
 
         Before anything is allocated, the file gives the data's structure if that is arrays in a
@@ -132,10 +163,10 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
                     like = jax.eval_shape(self._buffer.init, example)
                 else:
                     like = self._in_place.like if self._in_place.release_if_empty() else self._in_place.state()
-                in_place, key = self._taken_over(loading.load_opened(path, manifest, like)), self._key.typed()
-            if saved := manifest["notes"].get("key"):
-                key = jax.random.wrap_key_data(jnp.array(saved["data"], jnp.uint32), impl=saved["impl"])
-            self._go_on_with(in_place, key)
+                in_place = self._taken_over(loading.load_opened(path, manifest, like, local=local))
+            saved = manifest["notes"].get("key")
+            self._go_on_with(in_place, (Key.from_json(saved) if saved else self._key).typed())
+            self._count_from(manifest["notes"].get("rows_owed"))
 
     def __repr__(self) -> str:
         if "_key" not in vars(self):  # a debugger may print one whose constructor has raised
@@ -169,14 +200,19 @@ class Stateful(WriteMethods[BatchT], DrawMethods[BatchT], Generic[Data, BatchT])
         The state is copied under the lock, because another thread's next write donates it.
         """
         attributes = {name: value for name, value in vars(self).items() if name not in _REMADE}
+        if (ratio := self._ratio) is not None:
+            attributes["_ratio"] = ratio.samples_per_insert, ratio.tolerance, ratio.owed
         return attributes | {"_state": jax.tree.map(copy_of, self.state), "_key": self.key}
 
     def _restore(self, snapshot: dict[str, Any]) -> None:
         Core.__init__(self, snapshot["_buffer"], 0, snapshot["_device"], snapshot["_batch_device"])
-        vars(self).update((name, value) for name, value in snapshot.items() if name not in ("_state", "_key"))
+        vars(self).update((name, value) for name, value in snapshot.items() if name not in ("_state", "_key", "_ratio"))
         self.key = snapshot["_key"]
         if snapshot["_state"] is not None:
             self.state = snapshot["_state"]
+        samples_per_insert, tolerance, owed = snapshot.get("_ratio", (None, None, None))
+        self._keep_ratio(samples_per_insert, tolerance)
+        self._count_from(owed)
 
 
 def _own_host_copy(array: jax.Array) -> Any:
