@@ -30,7 +30,7 @@ class OnFlashbax:
     def add(self, state, step):
         return self.buffer.add(state, {name: getattr(step, name)[:, None] for name in FIELDS})
 
-    def sample(self, state, key, batch_size, *, beta, axis_name):
+    def sample(self, state, key, batch_size, *, beta):
         sample = self.buffer.sample(state, key)
         data = types.SimpleNamespace(**transitions(self.w, sample.experience))
         importance = jnp.where(self.buffer.can_sample(state), weights(sample.probabilities, beta), 0)
