@@ -159,7 +159,7 @@ def check_alone(folder, spanning):
 
 def check_sharded(folder):
     """A `Sharded` over both processes against one buffer in each, and its state on the way to other devices."""
-    for name, axis_type in [("transition", AxisType.Explicit), ("episode", AxisType.Auto)]:
+    for name, axis_type in [("transition", AxisType.Explicit), ("uniform", AxisType.Auto)]:
         check_against_one_buffer(BUFFERS[name], make_mesh(axis_type))
     buffer = BUFFERS["transition"]
     sharded = jxr.Sharded(buffer, make_mesh(AxisType.Explicit))

@@ -1,5 +1,6 @@
 """The devices over which something is split, and arrays to and from them, in one process or several."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
+from jaxreplay.base.settings import is_tracing
 from jaxreplay.base.types import PyTree
 
 Axis = int | None  # of an array: the one that is split, or None if every device has all of it
@@ -54,6 +56,11 @@ class Spread:
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(fields, mesh=find_mesh(fields["mesh"]))
+
+
+def no_current_mesh() -> contextlib.AbstractContextManager[object]:
+    """Undoes the caller's `jax.set_mesh`, under which JAX runs nothing on another mesh."""
+    return contextlib.nullcontext() if is_tracing() else jax.set_mesh(Mesh(np.empty((), object), ()))
 
 
 def describe_mesh(mesh: Mesh) -> dict[str, Any]:

@@ -82,8 +82,8 @@ class Sharded(ShardedReads[BatchT]):
         """Adds one step of each environment, and returns the new state. `done` is for a `TrajectoryBuffer`.
 
         The first device takes the first `num_envs / devices` environments, and so on. An `ItemBuffer`'s entries are
-        split likewise along their last leading axis, which must be a multiple of the number of devices. Data that is
-        not sharded so is moved first.
+        split likewise along their last leading axis, which must be a multiple of the number of devices. Data that lies
+        otherwise on the mesh, or on the host, is moved first.
         """
         return self._added(state, data, done, mask, priorities, many=False)
 

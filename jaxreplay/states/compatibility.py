@@ -41,8 +41,8 @@ def check_buffer_state(state: State, kind: type[State], buffer: Maker) -> None:
     check_state(state, kind)
     if state.shards and state.batch_shape:
         raise TypeError(
-            "state: expected one that this buffer's init made, got that of a Sharded. Call the Sharded's methods, or "
-            f"{instead_of(state, 'mesh')}."
+            "state: expected one that this buffer's init made, got that of a Sharded. Use it with that Sharded, "
+            "also as the source of jaxreplay.convert."
         )
     check_settings(state, state.settings, buffer)
     if state.batch_shape:

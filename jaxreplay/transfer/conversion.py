@@ -1,5 +1,6 @@
 """`convert`: the steps of one buffer's state, added to a new state of another."""
 
+import contextlib
 import functools
 import math
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxreplay.base.settings import Static, check_size, compiled
-from jaxreplay.base.spread import readable
+from jaxreplay.base.spread import no_current_mesh, readable
 from jaxreplay.base.types import Data, HostArray, PyTree, Shape
 from jaxreplay.base.warn import warn
 from jaxreplay.buffers.ordered import OrderedBuffer
@@ -81,10 +82,11 @@ def convert(
         check_size("num_shards", num_shards)
         if isinstance(target, Sharded):
             raise ValueError("num_shards: the target is a Sharded, whose mesh says how many there are. Leave it out.")
-    stored = StoredSteps(source, state)
-    device = default_device() if jax.config.jax_default_device else stored.device  # type: ignore[attr-defined]
-    with jax.default_device(device):
-        new = _converted(stored, whole(source), target, () if num_shards is None else (int(num_shards),))
+    with no_current_mesh() if isinstance(source, Sharded) or isinstance(target, Sharded) else contextlib.nullcontext():
+        stored = StoredSteps(source, state)
+        device = default_device() if jax.config.jax_default_device else stored.device  # type: ignore[attr-defined]
+        with jax.default_device(device):
+            new = _converted(stored, whole(source), target, () if num_shards is None else (int(num_shards),))
     # Unless it is committed, the next jitted call would move it to the default device. Shards stay free to be spread.
     is_pinned = any(leaf.committed and len(leaf.sharding.device_set) == 1 for leaf in jax.tree.leaves(stored.state))
     if is_pinned and not new.batch_shape and device != default_device():

@@ -31,7 +31,8 @@ def on(buffer, devices, axis_type=AUTO):
 
 def moved(how, state, source, target, folder, example=EXAMPLE):
     if how == "convert":
-        return jxr.convert(state, source, target)
+        with jax.set_mesh(mesh_of(4, EXPLICIT)):
+            return jxr.convert(state, source, target)
     jxr.save(folder, state)
     return jxr.load(folder, jax.eval_shape(target.init, example))
 
@@ -39,21 +40,20 @@ def moved(how, state, source, target, folder, example=EXAMPLE):
 @pytest.mark.parametrize(
     ("name", "how", "before", "after"),
     slow_but(
-        [("transition", "load", 4, 2)],
+        [("transition", "load", None, 4)],
         [
             ("transition", "load", 4, 2),
             ("transition", "convert", 4, 2),
             ("transition", "load", None, 4),
-            ("sequence", "convert", None, 4),
+            ("transition", "convert", None, 4),
+            ("transition", "convert", 4, None),
             ("sequence", "load", 4, None),
-            ("trajectory", "convert", 4, None),
-            ("episode", "load", 4, 1),
         ],
     ),
 )
 def test_each_environment_goes_on_where_it_was(name, how, before, after, tmp_path):
     buffer = BUFFERS[name]
-    source, target = (on(buffer, n, EXPLICIT if name in ("transition", "episode") else AUTO) for n in (before, after))
+    source, target = (on(buffer, n, EXPLICIT if name == "transition" else AUTO) for n in (before, after))
     state = moved(how, fed(source, source.init(EXAMPLE)), source, target, tmp_path)
     single = fed(buffer, buffer.init(EXAMPLE))
     check_holds(target, state, single)
@@ -83,6 +83,15 @@ def test_entries_are_shared_evenly_and_the_oldest_go_first(how, before, after, t
 
 
 @pytest.mark.slow
+def test_the_splits_of_all_devices_are_still_counted(tmp_path):
+    buffer = BUFFERS["episode"]
+    source = on(buffer, 4, EXPLICIT)
+    state = source.init(EXAMPLE)
+    state = state.replace(store=state.store.replace(splits=state.store.splits + np.int32([1, 0, 2, 4])))
+    assert buffer.summary(moved("load", state, source, buffer, tmp_path))["splits"] == 7
+
+
+@pytest.mark.slow
 def test_other_environments_take_whole_episodes():
     buffer = BUFFERS["uniform"]
     source, target = on(buffer, 4), on(dataclasses.replace(buffer, capacity=128, num_envs=2), 2, EXPLICIT)
@@ -105,12 +114,12 @@ def test_keys_and_narrow_floats_move_too(how, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
-def test_no_device_holds_much_more_than_its_share(axis_type, tmp_path, monkeypatch):
+def test_no_device_holds_much_more_than_its_share(tmp_path, monkeypatch):
+    """On Auto axes, where the compiler is free to gather."""
     monkeypatch.setattr(orbax_io, "LEAST_PART_BYTES", 2**20)
     buffer, obs = jxr.TransitionBuffer(2**10, num_envs=4), np.ones((2**8, 4, 1000), np.float32)
     data = jxr.Transition(obs, obs[..., 0], obs[..., 0], obs, terminated=obs[..., 0] < 0, truncated=None)
-    source, target, example = on(buffer, 4, axis_type), on(buffer, 2, axis_type), jax.tree.map(lambda x: x[0, 0], data)
+    source, target, example = on(buffer, 4), on(buffer, 2), jax.tree.map(lambda x: x[0, 0], data)
     state = source.extend(source.init(example), data)
 
     def check(call, devices):

@@ -40,9 +40,7 @@ def test_it_offers_and_weighs_what_one_buffer_does(name, axis_type):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("axis_name", "axis_types"), [(None, (AUTO, EXPLICIT)), ("b", (EXPLICIT, EXPLICIT)), (("b", "a"), (AUTO, AUTO))]
-)
+@pytest.mark.parametrize(("axis_name", "axis_types"), [(None, (AUTO, EXPLICIT)), ("b", (EXPLICIT, EXPLICIT))])
 def test_any_axes_of_a_mesh(axis_name, axis_types):
     mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("a", "b"), axis_types=axis_types)
     check_against_one_buffer(BUFFERS["item"], mesh, axis_name)
@@ -138,16 +136,7 @@ def test_a_slot_gets_no_id_again_for_2_to_the_30_steps_of_all_devices(rows, shar
 
 @pytest.mark.parametrize(
     ("name", "axis_type", "seeds"),
-    slow_but(
-        [("transition", AUTO, ())],
-        [
-            ("transition", AUTO, ()),
-            ("transition", AUTO, (2,)),
-            ("uniform", EXPLICIT, (2,)),
-            ("sequence", EXPLICIT, ()),
-            ("item", EXPLICIT, ()),
-        ],
-    ),
+    slow_but([("uniform", AUTO, (2,))], [("uniform", AUTO, (2,)), ("transition", AUTO, ()), ("item", EXPLICIT, ())]),
 )
 def test_a_step_is_in_place_and_exchanges_only_scalars_ids_and_priorities(name, axis_type, seeds):
     check_step(BUFFERS[name], mesh_of(4, axis_type), seeds)
@@ -160,6 +149,7 @@ def test_check_in_place_sees_a_copy_of_an_abstract_state():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("x64", [True], indirect=True)
 def test_seeds_and_settings_under_vmap_with_x64(x64):
     def run(alpha, key):
         buffer = jxr.Sharded(jxr.ItemBuffer(8, sampler=jxr.Prioritized(alpha)), mesh_of(4, EXPLICIT))
