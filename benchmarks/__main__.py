@@ -3,10 +3,11 @@
 import argparse
 import os
 import platform
+import sys
 
 import jax
 
-from benchmarks import agent, composed, disk, eviction, filling, loops, memory, replay, returns, scaling
+from benchmarks import actors, agent, composed, disk, eviction, filling, loops, memory, replay, returns, scaling
 
 SECTIONS = [
     replay.workloads,
@@ -23,9 +24,10 @@ SECTIONS = [
     loops.prefetch,
     filling.fill,
     memory.checkpoint,
-    disk.disk,
     scaling.scaling,
 ]
+if sys.platform == "linux":  # these read its counters and use its network namespaces
+    SECTIONS += [disk.disk, actors.actors]
 
 
 def main() -> None:

@@ -14,7 +14,6 @@ import importlib.util
 import os
 import re
 import statistics
-import sys
 import tempfile
 import threading
 import time
@@ -174,9 +173,6 @@ def drawing(w: Workload, rounds: int) -> dict:
 
 
 def disk(rounds: int) -> None:
-    if sys.platform != "linux":
-        print("\nThe section `disk` reads Linux's counters, so it is left out here.")
-        return
     with fresh_processes() as pool:
         print_table("`OnDisk`: memory and saves", (storing(pool, gigabytes) for gigabytes in (1, 10)))
         cases = (dataclasses.replace(atari(1), batch=batch) for batch in (32, 256))
