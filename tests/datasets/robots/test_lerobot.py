@@ -98,6 +98,17 @@ def test_a_seek_finds_the_very_frame(many_in_one):
         assert shown.tolist() == episode.action.tolist() == list(range(5 * number, 5 * number + 5))
 
 
+@pytest.mark.parametrize("fps", [10, 7])
+def test_a_video_with_more_frames_than_rows_gives_the_nearest(fps, many_in_one):
+    edit_info(many_in_one, lambda info: info.update(fps=fps))
+    edit_table(next(many_in_one.glob("data/*/*")), timestamp=lambda _: np.float32(np.arange(300) % 5 / fps))
+    seconds = {f"videos/{TOP}/from_timestamp": np.arange(60.0), f"videos/{TOP}/to_timestamp": np.arange(60) + 5 / fps}
+    edit_table(next(many_in_one.glob("meta/ep*/*/*")), **{name: lambda _, x=x: x for name, x in seconds.items()})
+    for number, episode in zip([3, 4, 0], Demonstrations(many_in_one, keys=[TOP], episodes=[3, 4, 0]), strict=True):
+        shown = (episode.obs[TOP][:, 8, 4::8, 0] > 128) @ 2 ** np.arange(10)
+        assert shown.tolist() == [30 * number + round(30 * row / fps) for row in range(5)]
+
+
 def test_each_frame_and_row_is_decoded_once_however_many_episodes_share_a_file(many_in_one, monkeypatch):
     opened, frames, batches = [], [], []
     real_open, real_batches = av.open, parquet_rows.EpisodeRows._batches_from
