@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import os
 import sys
 from pathlib import Path
 
@@ -35,7 +36,8 @@ class LeafFile:
             if create:
                 self._file.truncate(self._bytes)
                 self.write(0, np.zeros(self.width, np.uint8))
-            self._check_length(self.path.stat().st_size)
+            self._opened = os.fstat(self._file.fileno())
+            self._check_length(self._opened.st_size)
             self._map = mmap.mmap(self._file.fileno(), self._bytes, access=mmap.ACCESS_READ)
             on_failure.pop_all()
         if hasattr(mmap, "MADV_RANDOM"):  # or the system would read up to megabytes around each row
@@ -65,7 +67,9 @@ class LeafFile:
             remaining = remaining[self._file.write(remaining) :]
 
     def flush(self) -> None:
-        self._check_length(self.path.stat().st_size)
+        if not os.path.samestat(found := self.path.stat(), self._opened):
+            raise OSError(f"{self.path} has been replaced since it was opened. A save would damage that other replay.")
+        self._check_length(found.st_size)
         flush(self.path)
 
     def close(self) -> None:

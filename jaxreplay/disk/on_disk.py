@@ -129,7 +129,8 @@ class OnDisk(WriteMethods[BatchT], DrawMethods[BatchT]):
     def close(self) -> None:
         """Saves, and frees the folder for another process. It closes even if that save fails.
 
-        Calls that wait raise `RuntimeError`, as does every later call, and the iterators of `batches` end.
+        Calls that wait raise `RuntimeError`, as does every later call, and the iterators of `batches` end. In a
+        signal handler, call `save` instead: a write that `close` interrupts may return without having stored its steps.
         """
         with self._lock:
             super().close()
@@ -238,8 +239,13 @@ class OnDisk(WriteMethods[BatchT], DrawMethods[BatchT]):
     def _create(self, spec: Transition) -> None:
         _check_kind(self._buffer)
         for path, leaf in jax.tree_util.tree_leaves_with_path(spec.obs):
+            name = f"obs{jax.tree_util.keystr(path)}"
             if is_key(leaf.dtype):
-                raise TypeError(f"obs{jax.tree_util.keystr(path)}: a file cannot hold a typed key. Store its key_data.")
+                raise TypeError(f"{name}: a file cannot hold a typed key. Store its key_data.")
+            if not leaf.dtype.isnative:
+                raise TypeError(
+                    f"{name}: JAX needs the machine's byte order, got {leaf.dtype}. Convert it with astype."
+                )
             bits_spec(leaf)  # refuses what a buffer in memory would
         in_place = self._allocate(spec.replace(obs=NUMBER_SPEC, next_obs=NUMBER_SPEC))
         self._go_on_from(in_place, self._folder.create(in_place.state(), spec.obs, self._key.as_json()), self._key)

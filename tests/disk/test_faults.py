@@ -106,6 +106,23 @@ def test_a_file_that_is_cut_while_open_raises(saved):
             call()
 
 
+def test_a_replay_whose_folder_was_replaced_does_not_save_into_the_new_one(saved, tmp_path):
+    """As when a job is started afresh while the old one is still running."""
+    replay = jxr.OnDisk(film.buffer(), saved)
+    replay.extend(film.steps(100, 103))
+    shutil.copytree(ROOT / "tests/data/disk-1", saved.rename(tmp_path / "old").with_name(saved.name))
+    with pytest.raises(OSError, match="has been replaced"):
+        replay.close()
+    assert film.check_all(jxr.OnDisk(film.buffer(), saved)) == 100
+
+
+def test_observations_that_jax_could_not_return_are_refused(tmp_path):
+    obs = np.ones(3, np.dtype(np.int32).newbyteorder())
+    with jxr.OnDisk(jxr.TransitionBuffer(8), tmp_path) as replay, pytest.raises(TypeError, match="byte order"):
+        replay.add(jxr.Transition(obs, 0, 0.0, obs, terminated=False, truncated=None))
+    assert os.listdir(tmp_path) == ["jaxreplay-disk.lock"]
+
+
 def test_what_does_not_fit_the_folder_is_refused(saved, tmp_path, monkeypatch):
     for changes in {"capacity": 98}, {"n_step": 1}, {"sampler": jxr.Prioritized(alpha=0.3)}:
         with pytest.raises(ValueError, match=next(iter(changes)).replace("sampler", "alpha")):
