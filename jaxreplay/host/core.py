@@ -104,8 +104,8 @@ class Core:
     def close(self) -> None:
         """Wakes every call that waits with a `RuntimeError`, and ends the iterators of `batches`.
 
-        From then on `add`, `extend` and every way of drawing raise that error too. The data stays: you may still read
-        it, `save` it, and `take` what is left in a `Queue`. A signal handler may call this.
+        From then on `add`, `extend`, `sample`, `sample_steps` and `learn` raise that error too. The data stays: you may
+        still read it, `save` it, and `take` what is left in a `Queue`. A signal handler may call this.
         """
         with self._lock:
             self._waiting.is_closed = True

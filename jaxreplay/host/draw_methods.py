@@ -117,7 +117,7 @@ class DrawMethods(ReadMethods[BatchT]):
         with self._lock:
             if self._in_place is None:  # this raises or waits as a draw would
                 refuse_traces(carry)
-                self._patiently(self._allocated, 1, rows, deadline)
+                self._patiently(self._allocated, None, 1, rows, deadline)
             update = self._allocated().jitted(update)
         if not (self._placement.moves_batches or is_watched() or cast(Any, jax.config).jax_disable_jit):
             call = calls.learn(update, shape, bool(replace), int(times), self._buffer._keeps_priorities)
@@ -222,13 +222,15 @@ class DrawMethods(ReadMethods[BatchT]):
             return self._draw_now(call, recent, needed, *options, *more)
         with self._lock:
             result = self._patiently(
-                lambda: self._draw_now(call, recent, needed, *options, *more), needed, rows, deadline
+                lambda: self._draw_now(call, recent, needed, *options, *more), recent, needed, rows, deadline
             )
             if self._ratio is not None:
                 self._ratio.drawn(rows)
             return result
 
-    def _patiently(self, draw: Callable[[], Any], needed: int, rows: int, deadline: float | None) -> Any:
+    def _patiently(
+        self, draw: Callable[[], Any], recent: int | None, needed: int, rows: int, deadline: float | None
+    ) -> Any:
         """Draws once the ratio allows it. With a deadline, it tries again for as long as there is too little."""
         self._waiting.check_open()
         while True:
@@ -237,8 +239,9 @@ class DrawMethods(ReadMethods[BatchT]):
             try:
                 return draw()
             except NotEnoughData:
-                if needed >= self._buffer.capacity + math.prod(self._buffer._env_shape):  # more than it ever holds
-                    raise
+                envs = math.prod(self._buffer._env_shape)
+                if needed >= self._buffer.capacity + envs or (recent is not None and needed > int(recent) * envs):
+                    raise  # there will never be so many to choose from
                 if self._ratio is not None:
                     self._ratio.starved()
                 if deadline is None:

@@ -143,9 +143,9 @@ def test_wrong_settings_and_calls_that_could_deadlock_are_refused():
 
 
 def test_writers_go_on_while_there_is_too_little_to_draw():
-    replay = started()
-    drawn = waits(replay, replay.sample, 8, replace=False, recent=7, timeout=math.inf)  # it never finds enough
-    for _ in range(10):
+    replay = started(tolerance=64)
+    drawn = waits(replay, replay.sample, 64, replace=False, timeout=math.inf)  # it finds 60 at most
+    for _ in range(10):  # they are worth 80 rows
         replay.extend(np.arange(4), timeout=LONG)
     replay.close()
     with pytest.raises(RuntimeError, match="closed"):
@@ -235,6 +235,10 @@ def test_a_draw_with_a_timeout_waits_for_data():
     assert (int(learned()[0]), sorted(distinct().data.tolist())) == (4, list(range(6)))
     with pytest.raises(jxr.NotEnoughData):  # it could never be drawn
         replay.sample(65, replace=False, timeout=math.inf)
+    with pytest.raises(jxr.NotEnoughData):  # nor could this
+        replay.sample(6, replace=False, recent=5, timeout=1)
+    with pytest.raises(TimeoutError):  # but this could
+        replay.sample(7, replace=False, recent=7, timeout=0)
 
 
 def test_a_queue_with_timeouts_passes_every_entry_on_in_order():
