@@ -7,6 +7,7 @@ state that is not sharded.
 import abc
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Sharding
 
@@ -17,6 +18,9 @@ from jaxreplay.storage.bits import from_bits, is_key, to_bits
 from jaxreplay.storage.entries import Entries
 
 Arrays = dict[str, HostArray]
+
+# They only keep ids the same, and may be out of a new ring's range. A field of an observation may end as they do.
+_ID_CURSORS = {f".{ring}.{cursor}" for ring in ("steps", "frames", "items") for cursor in ("head", "lap")}
 
 
 class _Regrouping(Builder, abc.ABC):
@@ -42,7 +46,7 @@ class _Regrouping(Builder, abc.ABC):
         new = self._moved_records(saved)
         for name, record in saved.items():
             shape = self.shards, *self.shapes[name]
-            if name.endswith((".head", ".lap")):  # they only keep ids the same, and may be out of a new ring's range
+            if name in _ID_CURSORS:
                 new[name] = np.zeros(shape, record.dtype)
             elif name == ".splits":
                 new[name] = np.zeros(shape, record.dtype)
@@ -63,8 +67,10 @@ class _Regrouping(Builder, abc.ABC):
 
     def _placed(self, array: HostArray) -> PyTree:
         array = array if self._like.shards else array[0]
-        if self._sharding is None or not array.size:
+        if self._sharding is None:
             return array
+        if not array.size:
+            return jnp.zeros(array.shape, array.dtype, device=self._sharding)
         # `device_put` would have the processes gather their copies, to compare them.
         return jax.make_array_from_callback(array.shape, self._sharding, lambda index: array[index])
 

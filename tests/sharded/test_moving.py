@@ -1,5 +1,6 @@
 """A sharded state goes on with other devices, or without `Sharded`: by `convert`, and by `save` and `load`."""
 
+import collections
 import dataclasses
 from pathlib import Path
 
@@ -111,6 +112,18 @@ def test_keys_and_narrow_floats_move_too(how, tmp_path):
     state = moved(how, source.add(source.init(example), step), source, target, tmp_path, example)
     batch = target.sample(target.add(state, step), KEY, 8, replace=False)
     assert bits(batch.data.obs) == bits(jax.tree.map(lambda leaf: leaf[np.asarray(batch.data.action)], obs))
+
+
+@pytest.mark.slow
+def test_the_newest_frame_moves_whatever_its_fields_are(tmp_path):
+    """Were a field of it lost, the next episode's first `obs` would be taken for that frame, and not stored."""
+    buffer, Obs = jxr.TransitionBuffer(16, num_envs=4, compact=True), collections.namedtuple("Obs", "lap head goal")
+    start, finish = (Obs(np.full(4, n), np.full(4, n), np.zeros((4, 0), np.float32)) for n in (0, 3))
+    step = jxr.Transition(start, np.arange(4), np.ones(4), finish, terminated=np.ones(4, bool), truncated=None)
+    source, target, example = on(buffer, 4), on(buffer, 2, EXPLICIT), jax.tree.map(lambda leaf: leaf[0], step)
+    state = moved("load", source.add(source.init(example), step), source, target, tmp_path, example)
+    obs = target.sample(target.add(state, step), KEY, 8, replace=False).data.obs
+    assert obs.lap.tolist() == obs.head.tolist() == [0] * 8
 
 
 @pytest.mark.slow
