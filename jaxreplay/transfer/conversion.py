@@ -104,7 +104,9 @@ def _converted(stored: StoredSteps, source: Buffer, into: Buffer | Sharded, shap
         stored.priorities[np.isnan(stored.priorities)] = largest
     streams, ring = math.prod(new.batch_shape) * new.store.ring.num_envs, new.store.ring
     if not isinstance(target, OrderedBuffer):
-        deal = _kept(stored, streams) if streams == len(stored.counts) else _in_turn(stored, streams)
+        # A `Sharded` is one buffer, so entries that one device has no room for go to the others.
+        overflows = isinstance(into, Sharded) and stored.counts.max() > ring.capacity
+        deal = _kept(stored, streams) if streams == len(stored.counts) and not overflows else _in_turn(stored, streams)
         return extend_in_chunks(
             new,
             deal.newest(ring.capacity),

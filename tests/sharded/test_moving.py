@@ -84,6 +84,13 @@ def test_entries_are_shared_evenly_and_the_oldest_go_first(how, before, after, t
 
 
 @pytest.mark.slow
+def test_a_smaller_buffer_keeps_all_entries_that_fit_however_unevenly_they_lay():
+    source, target, entries = on(jxr.ItemBuffer(40), 4), on(jxr.ItemBuffer(16), 4), np.arange(40)
+    state = jxr.convert(source.add(source.init(0), entries, mask=entries < 12), source, target)
+    assert sorted(target.sample(state, KEY, 12, replace=False).data.tolist()) == list(range(12))
+
+
+@pytest.mark.slow
 def test_the_splits_of_all_devices_are_still_counted(tmp_path):
     buffer = BUFFERS["episode"]
     source = on(buffer, 4, EXPLICIT)
