@@ -1,7 +1,7 @@
 """A Python loop around `Stateful`, beside the same loop around cpprb.
 
 For eight updates without priorities, the manual's ratio is against cpprb's faster form, which draws once and scans over
-the parts. Against eight draws it is 2.1x, in the same run.
+the parts. Against eight draws it is 1.5x, in the same run.
 """
 
 import dataclasses

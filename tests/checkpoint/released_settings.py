@@ -1,7 +1,7 @@
-"""One object of every public class of settings in 0.2.0, with arguments that are not the defaults.
+"""One object of every public class of settings, with arguments that are not the defaults.
 
-`tests/data/settings-0.2.0.pkl` was written by that release's `save_object`. It has this list under "settings", and
-under "names" every public class and function, by the path under which it was imported.
+Each `tests/data/settings-VERSION.pkl` was written by that release's `save_object`. It has the release's list under
+"settings", and under "names" every public class and function, by the path under which it was imported.
 """
 
 import operator
@@ -9,7 +9,7 @@ import operator
 import jaxreplay as jxr
 
 
-def build():
+def of_0_2_0():
     sampler, rate = jxr.Prioritized(0.5, 0.25, 0.125, max_over="buffer"), jxr.LinearParameter(1.0, 0.5, 4, shape=(2,))
     stream = {"num_envs": 2, "frame_stack": 3, "frame_padding": "edge", "compact": True, "min_size": 2}
     statistics = {"min_rate": 0.25, "prior_count": 2.0}
