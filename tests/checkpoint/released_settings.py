@@ -42,3 +42,19 @@ def of_0_2_0():
         jxr.Box(0, 255, (2,), "uint8"),
         jxr.Discrete(3),
     ]
+
+
+def of_0_3_0():
+    """It leaves out `Sharded`, whose mesh is pickled as that version of JAX chooses."""
+    sampler = jxr.Prioritized(0.5)
+    return [
+        *of_0_2_0(),
+        jxr.TrajectoryBuffer(64, 3, stride=2, boundary="inside", num_envs=2, sampler=sampler, min_size=2),
+        jxr.Reservoir(3, min_size=2),
+        jxr.RankedBuffer(3, temperature=0.5, staleness=0.25, min_size=2),
+        jxr.HLGauss([-1.0, 0.0, 2.0], 0.5),
+        jxr.RewardNormalizer(0.5, max_return=4.0),
+    ]
+
+
+BY_VERSION = {"0.2.0": of_0_2_0, "0.3.0": of_0_3_0}

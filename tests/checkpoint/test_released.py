@@ -127,17 +127,20 @@ def test_pickled_settings_still_open():
     assert jax.tree.structure(settings) == jax.tree.structure(SETTINGS)
 
 
-def test_pickled_settings_of_0_2_0_still_open():
-    opened, made = pickle.loads((DATA / "settings-0.2.0.pkl").read_bytes())["settings"], released_settings.build()
+@pytest.mark.parametrize("version", released_settings.BY_VERSION)
+def test_pickled_settings_of_a_release_still_open(version):
+    opened = pickle.loads((DATA / f"settings-{version}.pkl").read_bytes())["settings"]
+    made = released_settings.BY_VERSION[version]()
     assert opened == made
     assert jax.tree.structure(opened) == jax.tree.structure(made)
     # A field that a class has gained since is missing from `vars`, and so needs a default in the class.
     assert list(map(repr, opened)) == list(map(repr, made))
 
 
-def test_pickled_names_of_0_2_0_are_todays():
-    names = pickle.loads((DATA / "settings-0.2.0.pkl").read_bytes())["names"]
-    assert len(names) == 92
+@pytest.mark.parametrize(("version", "count"), [("0.2.0", 92), ("0.3.0", 112)])
+def test_pickled_names_of_a_release_are_todays(version, count):
+    names = pickle.loads((DATA / f"settings-{version}.pkl").read_bytes())["names"]
+    assert len(names) == count
     for path, value in names.items():
         module, _, name = path.rpartition(".")
         assert value is getattr(importlib.import_module(module), name)
