@@ -43,7 +43,11 @@ def entries(buffer, state):
 def saved(monkeypatch):
     """The states that were saved, in NumPy. Writing them to disk is `jaxreplay.save`'s part, and is slow."""
     states = []
-    monkeypatch.setattr(saving, "save_with_notes", lambda path, state, _: states.append(jax.tree.map(np.array, state)))
+
+    def keep(path, state, notes, local):
+        states.append(jax.tree.map(np.array, state))
+
+    monkeypatch.setattr(saving, "save_with_notes", keep)
     return states
 
 

@@ -271,7 +271,7 @@ def test_load_first_frees_a_store_that_holds_nothing_and_no_other(tmp_path, monk
     replay.add(5)
     replay.save(tmp_path)
 
-    def fail(*_):
+    def fail(path, manifest, like, local):
         raise OSError(f"alive: {column() is not None}")
 
     with monkeypatch.context() as patch:
