@@ -6,17 +6,20 @@ import pytest
 import jaxreplay as jxr
 from tests.buffers import list_runs
 from tests.buffers.stream_run import BUFFER, BUFFERS, HISTORY, Run
-from tests.buffers.support import laid_out
+from tests.buffers.support import laid_out, slow_but
 
 # XLA's older code generator, which later versions lack, compiles these runs in half the time.
 # `test_accelerator_forms.py` and `make accelerator` make such runs with the default one.
 QUICK_COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+STREAMS = [*((name, None) for name in BUFFERS), ("rainbow", "tpu"), ("episode", "tpu"), ("pad-strided", "time-major")]
+# Each of these takes long to compile, and its buffer and boundary are also among the others.
+SLOW = [
+    *((name, None) for name in ("n-step-signed", "pad-strided", "cross-strided", "episode-edge")),
+    ("episode", "tpu"),
+]
 
 
-@pytest.mark.parametrize(
-    ("name", "layout"),
-    [*((name, None) for name in BUFFERS), ("rainbow", "tpu"), ("episode", "tpu"), ("pad-strided", "time-major")],
-)
+@pytest.mark.parametrize(("name", "layout"), slow_but([case for case in STREAMS if case not in SLOW], STREAMS))
 def test_streams_match_the_model(name, layout):
     with laid_out(layout or "cpu"):
         run = Run(BUFFERS[name], wide=bool(layout), compiler_options=QUICK_COMPILER)

@@ -22,8 +22,12 @@ PRIORITIZED = jxr.Prioritized()
 PIXELS = np.zeros((2, 3), np.uint8)
 MIXED = {"eye": PIXELS, "arm": (np.zeros(2, jnp.bfloat16), np.float32(0)), "on": False, "none": np.zeros(0, np.int32)}
 CASES = [
-    (jxr.TransitionBuffer(48, n_step=3, num_envs=3, frame_stack=3, compact=True, sampler=PRIORITIZED), MIXED),
-    pytest.param(jxr.TransitionBuffer(9), PIXELS, marks=slow),
+    (jxr.TransitionBuffer(9), PIXELS),
+    pytest.param(
+        jxr.TransitionBuffer(48, n_step=3, num_envs=3, frame_stack=3, compact=True, sampler=PRIORITIZED),
+        MIXED,
+        marks=slow,
+    ),
     pytest.param(jxr.TransitionBuffer(4, n_step=2, compact=True), np.float32(0), marks=slow),
     pytest.param(jxr.TransitionBuffer(20, num_envs=2, frame_stack=4, frame_padding="edge"), PIXELS, marks=slow),
     pytest.param(jxr.SequenceBuffer(40, 4, stride=2, num_envs=2, frame_stack=2, compact=True), PIXELS, marks=slow),

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 import jaxreplay as jxr
 from jaxreplay.checkpoint import saving
+from jaxreplay.host import programs
 
 BUFFER = jxr.ItemBuffer(600)
 
@@ -66,7 +67,8 @@ CALLS = {
 
 @pytest.mark.parametrize("is_warm", [False, True], ids=["shielded", "in one stroke"])
 @pytest.mark.parametrize("name", CALLS)
-def test_a_save_at_each_line_of_a_call_holds_it_wholly_or_not_at_all(name, is_warm, saved):
+def test_a_save_at_each_line_of_a_call_holds_it_wholly_or_not_at_all(name, is_warm, saved, monkeypatch):
+    monkeypatch.setattr(programs, "_jitted", programs._shared)  # or XLA would compile `learn` anew for each line
     (call, added), replay, outcomes = CALLS[name], jxr.Stateful(BUFFER), set()
     for line in itertools.count():
         replay.clear()
