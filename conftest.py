@@ -2,6 +2,8 @@
 
 import gc
 import os
+import sys
+import time
 from pathlib import Path
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # also where there is an accelerator, which `make accelerator` checks
@@ -23,6 +25,17 @@ gc.set_threshold(100_000)  # tracing makes many objects, and the default has it 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(autouse=True)
+def _room_for_programs():
+    """Frees JAX's programs before they use up the 65,530 memory mappings that Linux allows, which crashes XLA."""
+    start = time.monotonic()
+    yield
+    has_compiled_much = time.monotonic() - start > 1  # counting after every test would take too long
+    if has_compiled_much and sys.platform == "linux" and Path("/proc/self/maps").read_bytes().count(b"\n") > 45_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_sessionfinish():
