@@ -74,6 +74,7 @@ def check_a_large_uniform_buffer():
 
 
 @pytest.mark.parametrize("chosen", ["cuda"], indirect=True)
+@pytest.mark.slow
 def test_every_form_for_a_gpu_matches_the_models_and_writes_no_index_twice(chosen, repeats):
     Run(BUFFERS["episode"], sparse=True).check(seeds=2, turns=25)
     Run(BUFFERS["rainbow"]).check(seeds=2, turns=25)

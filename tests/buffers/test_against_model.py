@@ -12,14 +12,14 @@ from tests.buffers.support import laid_out, slow_but
 # `test_accelerator_forms.py` and `make accelerator` make such runs with the default one.
 QUICK_COMPILER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 STREAMS = [*((name, None) for name in BUFFERS), ("rainbow", "tpu"), ("episode", "tpu"), ("pad-strided", "time-major")]
-# Each of these takes long to compile, and its buffer and boundary are also among the others.
-SLOW = [
-    *((name, None) for name in ("n-step-signed", "pad-strided", "cross-strided", "episode-edge")),
-    ("episode", "tpu"),
+QUICK = [
+    *((name, None) for name in ("transition", "n-step-stacked", "rainbow", "compact-tight", "trajectory", "episode")),
+    *((name, None) for name in ("pad", "inside", "cross")),
+    ("rainbow", "tpu"),
 ]
 
 
-@pytest.mark.parametrize(("name", "layout"), slow_but([case for case in STREAMS if case not in SLOW], STREAMS))
+@pytest.mark.parametrize(("name", "layout"), slow_but(QUICK, STREAMS))
 def test_streams_match_the_model(name, layout):
     with laid_out(layout or "cpu"):
         run = Run(BUFFERS[name], wide=bool(layout), compiler_options=QUICK_COMPILER)

@@ -85,7 +85,7 @@ class Hindsight(Run):
             assert not any(leaf.any() for leaf in jax.tree.leaves(batch[row].replace(ids=None)))
 
 
-@pytest.mark.parametrize("name", slow_but(["rainbow", "n-step-signed"], ["rainbow", "n-step-signed", "episode-edge"]))
+@pytest.mark.parametrize("name", slow_but(["rainbow"], ["rainbow", "n-step-signed", "episode-edge"]))
 def test_goals_and_relabelled_rows_match_the_model(name):
     run = Hindsight(BUFFERS[name])
     for seed in range(2):

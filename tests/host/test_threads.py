@@ -101,6 +101,7 @@ def test_no_two_draws_share_a_key_while_another_thread_adds():
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer that raises a signal")
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # an interrupt inside a finalizer
+@pytest.mark.slow
 def test_two_hundred_interrupts_leave_each_call_whole():
     replay, rng, count, pending = started(), np.random.default_rng(0), 1, 0
 
